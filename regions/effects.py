@@ -1,0 +1,99 @@
+"""What a node does besides computing its value: aliasing, writing, and drawing random numbers."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchquilt._compat import core
+
+
+def is_op(target: Any) -> bool:
+    """Whether ``target`` is one overload of a dispatcher op, with a schema and tags."""
+    return isinstance(target, core.OpOverload)
+
+
+@lru_cache(maxsize=2048)
+def _annotated(op: Any, writes: bool) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write == writes
+    )
+
+
+def _annotated_arguments(node: Node, writes: bool) -> list[Node]:
+    found: list[Node] = []
+    if is_op(node.target):
+        for position, name in _annotated(node.target, writes):
+            given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
+            torch.fx.map_arg(given, found.append)
+    return found
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that ``node`` changes in place."""
+    return _annotated_arguments(node, writes=True)
+
+
+def viewed_by(node: Node) -> Node | None:
+    """The argument whose memory ``node``'s result shares, if there is one."""
+    if node.target is operator.getitem:
+        parent = node.all_input_nodes[0] if node.all_input_nodes else None
+        return parent if parent is not None and viewed_by(parent) else None
+    # The schema of _unsafe_view does not admit that it is one.
+    if node.target is torch.ops.aten._unsafe_view.default:
+        return node.all_input_nodes[0]
+    return next(iter(_annotated_arguments(node, writes=False) or written_by(node)), None)
+
+
+def memory_of(node: Node) -> Node:
+    """The node that made the memory which ``node`` is a view of; itself if it is no view."""
+    while (base := viewed_by(node)) is not None:
+        node = base
+    return node
+
+
+def is_random(node: Node) -> bool:
+    """Whether ``node`` is an op that may draw from a generator."""
+    target: Any = node.target
+    return is_op(target) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_ordered(node: Node) -> bool:
+    """Whether ``node`` may touch hidden state: a generator, a process group, or anything at all."""
+    target: Any = node.target
+    if node.op != "call_function":
+        return False
+    if is_op(target):
+        return is_random(node) or target.namespace not in ("aten", "prims")
+    return getattr(target, "__module__", None) not in ("_operator", "math", "builtins", "torch")
+
+
+def dependencies(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
+    """Pairs ``(first, then)`` that every valid order of ``nodes`` keeps: data, writes, draws."""
+    memory: dict[Node, Node] = {}
+    readers: dict[Node, list[Node]] = {}
+    writer: dict[Node, Node] = {}
+    last_ordered = None
+    for node in nodes:
+        for argument in node.all_input_nodes:
+            if argument not in memory:
+                memory[argument] = memory_of(argument)
+            yield argument, node
+            if memory[argument] in writer:
+                yield writer[memory[argument]], node
+        for target in written_by(node):
+            yield from ((reader, node) for reader in readers.pop(memory[target], ()))
+            writer[memory[target]] = node
+        for argument in node.all_input_nodes:
+            readers.setdefault(memory[argument], []).append(node)
+        base = viewed_by(node)
+        memory[node] = node if base is None else memory[base]
+        if is_ordered(node):
+            if last_ordered is not None:
+                yield last_ordered, node
+            last_ordered = node

@@ -1,0 +1,62 @@
+"""Wire regions together into one callable."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from torchquilt.regions.region import Region
+
+
+def link(
+    name: str, inputs: Sequence[str], regions: Sequence[Region], outputs: Sequence[Any]
+) -> Callable[[list[Any]], list[Any]]:
+    """A function that runs ``regions`` in order. It takes one list, and empties it.
+
+    ``inputs`` are wires; each of ``outputs`` is a node or a constant. Every value is dropped
+    after its last use, so that a backward frees its saved activations as it goes.
+    """
+    namespace: dict[str, Any] = {}
+    variables: dict[str, str] = {}
+
+    def listed(wires: Sequence[str]) -> str:
+        return "".join(variables.setdefault(wire, f"v{len(variables)}") + ", " for wire in wires)
+
+    returned = {output.name for output in outputs if isinstance(output, Node)}
+    last_use = {port.wire: i for i, region in enumerate(regions) for port in region.inputs}
+    lines = [f"[{listed(inputs)}] = args", "args.clear()"]
+    for i, region in enumerate(regions):
+        namespace[f"r{i}"] = region.callable
+        read = [port.wire for port in region.inputs]
+        lines.append(f"[{listed([port.wire for port in region.outputs])}] = r{i}({listed(read)})")
+        if dead := [wire for wire in read if last_use[wire] == i and wire not in returned]:
+            lines.append(f"del {listed(dead)}")
+    namespace.update((f"c{i}", out) for i, out in enumerate(outputs) if not isinstance(out, Node))
+    results = [variables[o.name] if isinstance(o, Node) else f"c{i}" for i, o in enumerate(outputs)]
+    lines.append(f"return [{', '.join(results)}]")
+    exec(compile("\n    ".join(["def run(args):", *lines]), f"<quilt {name}>", "exec"), namespace)
+    run: Callable[[list[Any]], list[Any]] = namespace.pop("run")
+    return run
+
+
+def join(regions: Sequence[Region]) -> Region:
+    """One region that calls consecutive ``regions`` in turn, with the callables they have now."""
+    first, last = regions[0], regions[-1]
+    nodes = [node for region in regions for node in region.nodes]
+    inside = set(nodes)
+    inputs: dict[str, Any] = {}
+    for port in (port for region in regions for port in region.inputs):
+        if port.node not in inside and (port.wire not in inputs or port.mutated):
+            inputs[port.wire] = port
+    outputs = [
+        port
+        for region in regions
+        for port in region.outputs
+        if port.node is not None and not inside.issuperset(port.node.users)
+    ]
+    name = first.name if first is last else f"{first.name}-{last.name.rpartition('.')[2]}"
+    joined = Region(name, first._owner, nodes, inputs.values(), outputs)
+    joined.parts = tuple(regions)
+    run = link(name, list(inputs), regions, [port.node for port in outputs])
+    joined.callable = lambda *args: run(list(args))
+    return joined

@@ -1,0 +1,144 @@
+"""What all the graphs of one compiled model share: counters, records and observers."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from torch.fx import Node
+
+from torchquilt.errors import QuiltError, QuiltWarning
+from torchquilt.regions.source import SourceLine
+
+if TYPE_CHECKING:
+    from torchquilt.regions.program import Program
+    from torchquilt.regions.region import Region
+
+log = logging.getLogger("torchquilt")
+
+
+@dataclass
+class Stats:
+    """Counters. Read them as attributes or by name; ``dict(stats)`` gives them all."""
+
+    traces: int = 0
+    compiled_regions: int = 0
+    captures: int = 0
+    replays: int = 0
+    fallbacks: int = 0
+
+    def keys(self) -> list[str]:
+        """The counters' names."""
+        return [field.name for field in fields(self)]
+
+    def __getitem__(self, name: str) -> int:
+        count: int = vars(self)[name]
+        return count
+
+
+@dataclass
+class Fallback:
+    """Work that ran the slow way: where, why, and how many times."""
+
+    where: str
+    reason: str
+    source: SourceLine | None = None
+    count: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}" + (f" ({self.source})" if self.source else "")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Something that the tracer did and that a user may ask about."""
+
+    #: ``"break"``, ``"retrace"``, ``"block"`` (traced once) or ``"block refused"``.
+    kind: str
+    where: str
+    reason: str
+    source: SourceLine | None = None
+
+
+class Observer:
+    """Hears what the layers below do. No method is called on the replay path."""
+
+    def before_transform(self, transform: Any, program: Program) -> None:
+        """A pass is about to run."""
+
+    def after_transform(self, transform: Any, program: Program) -> None:
+        """A pass has run and its result was verified; ``program.history[-1]`` describes it."""
+
+    def on_program(self, program: Program) -> None:
+        """A graph has been through all its passes."""
+
+    def on_progress(self, program: Program, done: int, total: int) -> None:
+        """A compiler has finished ``done`` of ``total`` distinct regions."""
+
+    def on_capture(self, capture: Any) -> None:
+        """A capture was built."""
+
+    def on_fallback(self, fallback: Fallback) -> None:
+        """Something ran the slow way, for the first time with this reason."""
+
+    def capture_veto(self, node: Node) -> str | None:
+        """A reason to keep ``node`` out of captures, or None."""
+        return None
+
+    def graph_drivers(self) -> Mapping[str, Callable[[], Any]]:
+        """More drivers: a ``GraphDriver`` class by device type."""
+        return {}
+
+
+class Scope:
+    """The state of one compiled model. Nothing in it is shared with another."""
+
+    def __init__(self, observers: Iterable[Observer] = ()) -> None:
+        self.observers = list(observers)
+        self.stats = Stats()
+        #: Finished ATen programs by name, in the order in which they first ran.
+        self.programs: dict[str, Program] = {}
+        #: The torch-level programs that they were lowered from, by name.
+        self.traced: dict[str, Program] = {}
+        self.traces: list[Trace] = []
+        self.fallbacks: dict[tuple[str, str], Fallback] = {}
+        #: Whether a fallback is an error.
+        self.strict = False
+        #: Room for a pass to keep things between graphs, under a key of its own.
+        self.state: dict[Any, Any] = {}
+        self._on_close: list[Callable[[], None]] = []
+
+    def regions(self) -> Iterator[Region]:
+        """Every region, in execution order."""
+        return (
+            region
+            for program in list(self.programs.values())
+            for region in program.regions.values()
+        )
+
+    def fall_back(self, where: str, reason: str, source: SourceLine | None = None) -> None:
+        """Count a slow call and warn of the first. Keep ``reason`` the same from call to call."""
+        fallback = self.fallbacks.setdefault((where, reason), Fallback(where, reason, source))
+        fallback.count += 1
+        self.stats.fallbacks += 1
+        if fallback.count == 1:
+            for observer in self.observers:
+                observer.on_fallback(fallback)
+        if self.strict:
+            raise QuiltError(f"{fallback}. This is an error because the runner has strict=True.")
+        if fallback.count == 1:
+            log.info("fallback in %s", fallback)
+            message = f"{fallback}. The result is right, but slower; explain() says more."
+            warnings.warn(message, QuiltWarning, stacklevel=2)
+
+    def on_close(self, release: Callable[[], None]) -> None:
+        """Call ``release`` when the compiled model is dropped."""
+        self._on_close.append(release)
+
+    def close(self) -> None:
+        """Free what the compiled model held."""
+        while self._on_close:
+            self._on_close.pop()()

@@ -1,0 +1,66 @@
+"""Where a node came from: the user's source line and the modules around it."""
+
+import os
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+), in \S+(?:\n +(?!File ")(\S.*))?')
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.join(_PACKAGE, "front", ""))
+
+
+class SourceLine(NamedTuple):
+    """One line of the user's code. Prints as ``model.py:41``."""
+
+    file: str
+    line: int
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class ModuleCall(NamedTuple):
+    """One call of a module: its path as in ``named_modules()``, its class, and which call."""
+
+    path: str
+    type: type | str
+    call: int = 0
+
+    @property
+    def type_name(self) -> str:
+        """The class's bare name. A loaded graph knows its classes by dotted name alone."""
+        return self.type.rpartition(".")[2] if isinstance(self.type, str) else self.type.__name__
+
+
+def users_line(frames: Iterable[SourceLine]) -> SourceLine | None:
+    """The innermost frame that is neither torch's nor ours; failing that, the innermost."""
+    frames = list(frames)
+    users = [frame for frame in frames if not frame.file.startswith((*_NOT_THE_USERS, "<quilt"))]
+    return (users or frames or [None])[-1]
+
+
+@lru_cache(maxsize=4096)
+def _parse(trace: str) -> SourceLine | None:
+    return users_line(
+        SourceLine(file, int(line), code) for file, line, code in _FRAME.findall(trace)
+    )
+
+
+def source_of(node: Node) -> SourceLine | None:
+    """The line of the user's code that made ``node``, if the tracer recorded one."""
+    return _parse(node.meta.get("stack_trace") or "")
+
+
+def modules_of(node: Node) -> tuple[ModuleCall, ...]:
+    """The module calls around ``node``, outermost first. A gradient has its forward's."""
+    stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack") or {}
+    return tuple(
+        ModuleCall(path, kind, int(key.partition("@")[2] or 0))
+        for key, (path, kind) in stack.items()
+    )

@@ -1,0 +1,38 @@
+"""The symbols that stand for dynamic sizes in traced values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def symbols_of(value: Any) -> list[Any]:
+    """The free symbols in a traced value, in an order that is the same in every process."""
+    if isinstance(value, SYMBOLIC):
+        return sorted(value.node.expr.free_symbols, key=str)
+    if isinstance(value, torch.Tensor):
+        if not value._has_symbolic_sizes_strides:
+            return []
+        value = [*value.shape, *(value.stride() if value.layout is torch.strided else ())]
+    if isinstance(value, tuple | list):
+        return [symbol for item in value for symbol in symbols_of(item)]
+    return []
+
+
+def size_holders(placeholders: Iterable[Node]) -> dict[Any, Node]:
+    """For each symbol that a graph takes as a plain number, the placeholder that brings it."""
+    holders: dict[Any, Node] = {}
+    for node in placeholders:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol:
+            holders.setdefault(value.node.expr, node)
+    return holders
+
+
+def depends_on_data(node: Node) -> bool:
+    """Whether a size or scalar that ``node`` reads or makes is known only once the graph runs."""
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    return any(str(symbol).startswith(("u", "zuf")) for symbol in symbols_of(values))

@@ -1,0 +1,49 @@
+"""Put a fresh ATen graph into the shape that cuts best."""
+
+import operator
+
+import torch
+from torch.fx import Graph
+
+from torchquilt.regions.effects import dependencies
+
+_PLACE = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace")
+
+
+def tidy(graph: Graph) -> None:
+    """Stand each node beside the one that it cannot be parted from, or should not be."""
+    for node in graph.find_nodes(op="get_attr"):
+        for user in list(node.users):
+            with graph.inserting_before(user):
+                own = graph.node_copy(node)
+            user.replace_input_with(node, own)
+        graph.erase_node(node)
+    for node in reversed(graph.find_nodes(op="call_function", target=operator.getitem)):
+        parent, *others = node.all_input_nodes
+        if parent.op == "call_function" and not others:
+            parent.append(node)
+    _hoist_writes(graph)
+
+
+def _hoist_writes(graph: Graph) -> None:
+    """Move each write to an input from the graph's end up to the work that it stores.
+
+    A compiler can update a key-value cache in place only if both are in one region.
+    """
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    if not writes:
+        return
+    position: dict[torch.fx.Node, float] = {node: i for i, node in enumerate(graph.nodes)}
+    needs: dict[torch.fx.Node, list[torch.fx.Node]] = {node: [] for node in writes}
+    for first, then in dependencies(graph.nodes):
+        if then in needs:
+            needs[then].append(first)
+    for node in writes:
+        last = max(needs[node], key=position.__getitem__)
+        if last.op == "placeholder":
+            continue
+        node.meta.update({key: last.meta[key] for key in _PLACE if key in last.meta})
+        while last.next.target in (operator.getitem, node.target) and last.next is not node:
+            last = last.next
+        last.append(node)
+        position[node] = position[last] + 1 / len(position)

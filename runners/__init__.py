@@ -1,0 +1,1 @@
+"""Capture and replay: the policy, and a driver per device."""

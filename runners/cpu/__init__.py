@@ -1,0 +1,1 @@
+"""The CPU driver: record kernel launches once, and replay them into fixed buffers."""

@@ -1,0 +1,56 @@
+"""The seam between the runner's policy and a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+class Recording(ABC):
+    """A callable's work on fixed buffers.
+
+    Addresses and scalars are frozen, Python does not run again, no version counter moves, and
+    each replay overwrites ``outputs``.
+    """
+
+    #: What the callable returned: tensors that each replay fills, views of inputs, and scalars.
+    outputs: Sequence[Any]
+    #: The memory that the recording holds, its inputs aside.
+    bytes: int = 0
+
+    @abstractmethod
+    def replay(self) -> None:
+        """Do the recorded work again, on what the input buffers hold now."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the recording. Outputs that someone still holds stay readable."""
+
+
+class GraphDriver(ABC):
+    """Records and replays on one kind of device. All the policy is the runner's."""
+
+    def new_pool(self, device: torch.device) -> Any:
+        """Memory that recordings can share for their intermediates, if they never run at once."""
+        return None
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether the caller is recording a graph of its own, which our work must go into."""
+        return False
+
+    def warm_up(
+        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], device: torch.device
+    ) -> Sequence[Any]:
+        """Run ``function`` for real, where it will later be recorded."""
+        return function(*args)
+
+    @abstractmethod
+    def record(
+        self,
+        function: Callable[..., Sequence[Any]],
+        args: Sequence[Any],
+        device: torch.device,
+        pool: Any,
+    ) -> Recording:
+        """Record ``function(*args)``. Changes no input and no random state; replay does that."""

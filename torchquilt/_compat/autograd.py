@@ -1,0 +1,21 @@
+"""AOTAutograd."""
+
+from typing import Any
+
+from torchquilt._compat import lazy_names
+
+_find = lazy_names(
+    globals(),
+    {
+        "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
+        "TracingContext": "torch._guards:TracingContext",
+        "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+        "config": "torch._functorch.config",
+        "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+        "tracing": "torch._guards:tracing",
+    },
+)
+
+
+def __getattr__(name: str) -> Any:
+    return _find(name)

@@ -1,0 +1,1 @@
+"""From a model to its programs: tracing, autograd, and the object that users call."""

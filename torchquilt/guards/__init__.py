@@ -1,0 +1,1 @@
+"""The conditions under which traced code is valid, as data."""

@@ -1,0 +1,1 @@
+"""Reports, displays and dumps."""

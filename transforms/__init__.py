@@ -1,0 +1,1 @@
+"""Passes, pipelines, and the building blocks that passes are made of."""
