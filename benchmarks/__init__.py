@@ -1,0 +1,1 @@
+"""Speed, measured as ratios against eager PyTorch and its compilers."""

@@ -1,0 +1,207 @@
+"""The six workloads: unedited library models, narrow on a CPU and at real widths on a GPU."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+Step = Callable[[], torch.Tensor]
+
+
+@dataclass
+class Workload:
+    """A model and one call of it.
+
+    ``kind`` is ``"forward"`` (one call with no gradient), ``"generate"`` or ``"train"``.
+    ``blocks`` are the repeated modules, which a user who knows the trick compiles by hand.
+    """
+
+    name: str
+    kind: str
+    model: torch.nn.Module
+    inputs: dict[str, Any]
+    blocks: tuple[str, ...]
+    notes: list[str] = field(default_factory=list)
+
+    def own_model(self) -> torch.nn.Module:
+        """A copy with the same weights, for a contestant that trains or edits it."""
+        return copy.deepcopy(self.model)
+
+    def step(self, model: Any) -> Step:
+        """One unit of work on ``model``, compiled or not. It returns a tensor to check."""
+        if self.kind == "train":
+            return self._training_step(model)
+
+        @torch.no_grad()
+        def infer() -> torch.Tensor:
+            if self.kind == "generate":
+                return model.generate(**self.inputs)
+            return model(**self.inputs)[0]
+
+        return infer
+
+    def _training_step(self, model: Any) -> Step:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+        def train() -> torch.Tensor:
+            loss = model(**self.inputs).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return train
+
+
+def _llama(depth: int, wide: bool) -> torch.nn.Module:
+    import transformers as hf
+
+    hidden, mlp, heads, vocabulary = (4096, 11008, 32, 32000) if wide else (128, 344, 4, 1024)
+    return hf.LlamaForCausalLM(
+        hf.LlamaConfig(
+            num_hidden_layers=depth,
+            hidden_size=hidden,
+            intermediate_size=mlp,
+            num_attention_heads=heads,
+            vocab_size=vocabulary,
+        )
+    )
+
+
+def _llama32(batch: int, depth: int | None, wide: bool) -> Workload:
+    inputs = {"input_ids": torch.randint(3, 1024, (batch, 8)), "use_cache": False}
+    return Workload("llama32", "forward", _llama(depth or 32, wide), inputs, ("LlamaDecoderLayer",))
+
+
+def _decode(batch: int, depth: int | None, wide: bool) -> Workload:
+    tokens = torch.randint(3, 1024, (batch, 8))
+    inputs = {
+        "input_ids": tokens,
+        "attention_mask": torch.ones_like(tokens),
+        "max_new_tokens": 64,
+        "min_new_tokens": 64,
+        "do_sample": False,
+        "cache_implementation": "static",
+        "pad_token_id": 0,
+        # Otherwise transformers applies torch.compile on a GPU by itself, to eager as well.
+        "disable_compile": True,
+    }
+    return Workload("decode", "generate", _llama(depth or 8, wide), inputs, ("LlamaDecoderLayer",))
+
+
+def _minilm(batch: int, depth: int | None, wide: bool) -> Workload:
+    import transformers as hf
+
+    notes = []
+    try:
+        model = hf.AutoModel.from_pretrained(MINILM, num_hidden_layers=depth or 6)
+    except OSError:
+        notes.append(f"{MINILM} could not be loaded; its architecture ran with random weights")
+        model = hf.BertModel(
+            hf.BertConfig(
+                num_hidden_layers=depth or 6,
+                hidden_size=384,
+                intermediate_size=1536,
+                num_attention_heads=12,
+            )
+        )
+    inputs = {"input_ids": torch.randint(1000, 30000, (batch, 16))}
+    return Workload("minilm", "forward", model, inputs, ("BertLayer",), notes)
+
+
+def _train(batch: int, depth: int | None, wide: bool) -> Workload:
+    import transformers as hf
+
+    hidden, heads, vocabulary = (768, 12, 50257) if wide else (128, 4, 1024)
+    config = hf.GPT2Config(
+        n_layer=depth or 6,
+        n_embd=hidden,
+        n_head=heads,
+        vocab_size=vocabulary,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    tokens = torch.randint(0, 1024, (4 * batch, 32))
+    inputs = {"input_ids": tokens, "labels": tokens.clone(), "use_cache": False}
+    return Workload("train", "train", hf.GPT2LMHeadModel(config), inputs, ("GPT2Block",))
+
+
+def _flux(batch: int, depth: int | None, wide: bool) -> Workload:
+    from diffusers import FluxTransformer2DModel
+
+    narrow = {
+        "in_channels": 16,
+        "attention_head_dim": 16,
+        "num_attention_heads": 4,
+        "joint_attention_dim": 64,
+        "pooled_projection_dim": 32,
+        "axes_dims_rope": (4, 6, 6),
+    }
+    model = FluxTransformer2DModel(
+        num_layers=depth or 19, num_single_layers=2 * (depth or 19), **({} if wide else narrow)
+    )
+    config, side, words = model.config, *((16, 64) if wide else (4, 8))
+    grid = torch.cartesian_prod(torch.zeros(1), *[torch.arange(float(side))] * 2)
+    inputs = {
+        "hidden_states": torch.randn(batch, side * side, config.in_channels),
+        "encoder_hidden_states": torch.randn(batch, words, config.joint_attention_dim),
+        "pooled_projections": torch.randn(batch, config.pooled_projection_dim),
+        "timestep": torch.full((batch,), 0.5),
+        "img_ids": grid,
+        "txt_ids": torch.zeros(words, 3),
+        "return_dict": False,
+    }
+    blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
+    return Workload("flux", "forward", model, inputs, blocks)
+
+
+def _resnet(batch: int, depth: int | None, wide: bool) -> Workload:
+    import transformers as hf
+
+    config = hf.ResNetConfig(depths=[depth] * 4 if depth else [3, 4, 6, 3], num_labels=1000)
+    inputs = {"pixel_values": torch.randn(batch, 3, 224, 224)}
+    model = hf.ResNetForImageClassification(config)
+    return Workload("resnet", "forward", model, inputs, ("ResNetBottleNeckLayer",))
+
+
+_BUILDERS = {
+    "llama32": _llama32,
+    "decode": _decode,
+    "minilm": _minilm,
+    "train": _train,
+    "flux": _flux,
+    "resnet": _resnet,
+}
+NAMES = tuple(_BUILDERS)
+
+
+def build(
+    name: str,
+    device: str | torch.device = "cpu",
+    *,
+    batch: int = 1,
+    depth: int | None = None,
+    wide: bool | None = None,
+) -> Workload:
+    """The workload ``name``, the same in every process.
+
+    ``batch`` multiplies its batch size and ``depth`` replaces its number of layers. ``wide``
+    selects real widths in bfloat16, and is the default on a GPU.
+    """
+    if name not in _BUILDERS:
+        raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(NAMES)}.")
+    device = torch.device(device)
+    wide = device.type != "cpu" if wide is None else wide
+    dtype = torch.bfloat16 if wide else torch.float32
+    torch.manual_seed(0)
+    with device:
+        workload = _BUILDERS[name](batch, depth, wide)
+    torch.nn.Module.to(workload.model, device, dtype).train(workload.kind == "train")
+    for key, value in workload.inputs.items():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            workload.inputs[key] = value.to(dtype)
+    return workload
