@@ -1,20 +1,26 @@
 """Wire regions together into one callable."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
 
-from torchquilt.regions.region import Region
+from torchquilt.regions.region import Region, RegionCallable
 
 
 def link(
-    name: str, inputs: Sequence[str], regions: Sequence[Region], outputs: Sequence[Any]
+    name: str,
+    inputs: Sequence[str],
+    regions: Sequence[Region],
+    outputs: Sequence[Any],
+    callables: Sequence[RegionCallable] = (),
 ) -> Callable[[list[Any]], list[Any]]:
     """A function that runs ``regions`` in order. It takes one list, and empties it.
 
     ``inputs`` are wires; each of ``outputs`` is a node or a constant. Every value is dropped
     after its last use, so that a backward frees its saved activations as it goes.
+    ``callables``, if given, stand in for the regions' own.
     """
     namespace: dict[str, Any] = {}
     variables: dict[str, str] = {}
@@ -26,7 +32,7 @@ def link(
     last_use = {port.wire: i for i, region in enumerate(regions) for port in region.inputs}
     lines = [f"[{listed(inputs)}] = args", "args.clear()"]
     for i, region in enumerate(regions):
-        namespace[f"r{i}"] = region.callable
+        namespace[f"r{i}"] = callables[i] if callables else region.callable
         read = [port.wire for port in region.inputs]
         lines.append(f"[{listed([port.wire for port in region.outputs])}] = r{i}({listed(read)})")
         if dead := [wire for wire in read if last_use[wire] == i and wire not in returned]:
@@ -37,6 +43,21 @@ def link(
     exec(compile("\n    ".join(["def run(args):", *lines]), f"<quilt {name}>", "exec"), namespace)
     run: Callable[[list[Any]], list[Any]] = namespace.pop("run")
     return run
+
+
+class Joined:
+    """Calls a run of regions. ``relink(callables)`` gives the same run with other callables."""
+
+    def __init__(
+        self, name: str, inputs: Sequence[str], regions: Sequence[Region], outputs: Sequence[Any]
+    ) -> None:
+        self.regions = tuple(regions)
+        self.callables = tuple(region.callable for region in regions)
+        self.relink = partial(link, name, inputs, self.regions, outputs)
+        self._run = self.relink(self.callables)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self._run(list(args))
 
 
 def join(regions: Sequence[Region]) -> Region:
@@ -57,6 +78,5 @@ def join(regions: Sequence[Region]) -> Region:
     name = first.name if first is last else f"{first.name}-{last.name.rpartition('.')[2]}"
     joined = Region(name, first._owner, nodes, inputs.values(), outputs)
     joined.parts = tuple(regions)
-    run = link(name, list(inputs), regions, [port.node for port in outputs])
-    joined.callable = lambda *args: run(list(args))
+    joined.callable = Joined(name, list(inputs), regions, [port.node for port in outputs])
     return joined
