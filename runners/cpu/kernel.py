@@ -51,13 +51,13 @@ class Kernel:
         self.writes = tuple("*" in name and "const" not in name.split() for name in argtypes)
         real = (name.split()[-1] in ("float", "double") for name in argtypes)
         self.pack = struct.Struct("".join("d" if is_real else "q" for is_real in real)).pack
-        self._entry = _ENTRY(address)
+        self.entry = _ENTRY(address)
 
     def __call__(self, *args: Any) -> None:
         if (recorder := listener.get()) is not None:
             recorder.launching(self, args)
         pairs = zip(args, self.pointers, strict=True)
-        check(self._entry(self.pack(*[a.data_ptr() if pointer else a for a, pointer in pairs])))
+        check(self.entry(self.pack(*[a.data_ptr() if pointer else a for a, pointer in pairs])))
 
 
 def check(message: bytes | None) -> None:

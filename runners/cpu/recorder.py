@@ -1,0 +1,220 @@
+"""Run a callable once, note its steps, and undo what it did to its inputs and to generators."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from torchquilt._compat import core, cpu
+from torchquilt.errors import QuiltError
+from torchquilt.regions.link import Joined
+from torchquilt.regions.region import AtenCallable
+from torchquilt.runners.cpu.kernel import Kernel, Listener, listener
+from torchquilt.runners.cpu.trace import Buffer, Step, View, flatten, replace
+
+aten = torch.ops.aten
+
+_ALLOCATORS = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty")
+#: These update running statistics although their schemas do not say so.
+_SILENT_WRITERS = ("native_batch_norm", "batch_norm_update_stats")
+
+
+def trace(
+    function: Callable[..., Sequence[Any]], args: Sequence[Any]
+) -> tuple[list[Step], list[Any]]:
+    """The steps of ``function(*args)``, and its results with views for tensors."""
+    recorder = Recorder()
+    aliases = replace(args, torch.Tensor, lambda tensor: recorder.view(tensor).tensor())
+    try:
+        with _heard_by(recorder), recorder:
+            results = recorder.call(function, None, *aliases)
+    finally:
+        recorder.undo()
+    return recorder.steps, replace(results, torch.Tensor, recorder.view)
+
+
+class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc,name-defined]
+    """Notes each operator and kernel as it runs. A view is no step: it is resolved at each use.
+
+    It keeps no intermediate alive, so recording needs no more memory than a plain run does, plus
+    a copy of each input that is written.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+        self._contents: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._states: list[tuple[torch.Generator, torch.Tensor]] = []
+        self._saved_default_state = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports Dynamo, which a loaded model has no use for.
+        return False
+
+    def view(self, tensor: torch.Tensor) -> View:
+        """Where ``tensor`` lies. Memory that no step has made is an input or a constant."""
+        _require_plain(tensor)
+        storage = tensor.untyped_storage()
+        buffer = self._buffers.get(storage)
+        if buffer is None:
+            buffer = self._buffers[storage] = Buffer(storage.nbytes(), storage)
+        elif buffer.bytes != storage.nbytes():
+            raise QuiltError("a tensor's memory is resized, and a recording's buffers are fixed")
+        shape = tuple(tensor.shape)
+        return View(buffer, tensor.dtype, shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def allocated(self, tensor: torch.Tensor) -> None:
+        _require_plain(tensor)
+        storage = tensor.untyped_storage()
+        self._buffers[storage] = Buffer(storage.nbytes())
+
+    def launching(self, kernel: Kernel, args: Sequence[Any]) -> None:
+        views = replace(args, torch.Tensor, self.view)
+        written = [view for view, writes in zip(views, kernel.writes, strict=True) if writes]
+        self._save_contents(written)
+        self.steps.append(Step(kernel, views, written=written))
+
+    def call(
+        self, function: Callable[..., Any], mutated: Sequence[bool] | None, *args: Any
+    ) -> Sequence[Any]:
+        """Run a region's callable. ``mutated`` marks the arguments that it may write, if known."""
+        results: Sequence[Any]
+        if isinstance(function, Joined):
+            parts = [
+                partial(self.call, part, [port.mutated for port in region.inputs])
+                for region, part in zip(function.regions, function.callables, strict=True)
+            ]
+            results = function.relink(parts)(list(args))
+        elif type(function) is AtenCallable or getattr(function, "transparent", False):
+            results = function(*args)
+        else:
+            step = Step(function, replace(args, torch.Tensor, self.view))
+            marks = [True] * len(args) if mutated is None else mutated
+            marked = [arg for arg, mark in zip(step.args, marks, strict=True) if mark]
+            step.written = [view for view in flatten(marked) if isinstance(view, View)]
+            self._save_states(())
+            with core.disable_current_modes(), _heard_by(None):
+                results = self._run(step, args, {})
+            self.steps.append(step)
+        return results
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:
+            op = aten.lift_fresh_copy.default
+        elif op.is_view and op.namespace == "aten":
+            result = op(*args, **kwargs)
+            _require_plain(args[0])
+            if all(core.is_alias_of(view, args[0]) for view in flatten(result)):
+                return result
+        step = Step(op, *replace([args, kwargs], torch.Tensor, self.view))
+        _require_fixed_shapes(step)
+        if names := _written_names(op):
+            named = step.named()
+            step.written = [view for name in names for view in flatten(named[name]) if view]
+        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+            self._save_states([*args, *kwargs.values()])
+        with _heard_by(None):
+            result = self._run(step, args, kwargs)
+        if _has_effect(step):
+            self.steps.append(step)
+        return result
+
+    def undo(self) -> None:
+        """Put back every input and generator that a step has changed."""
+        for storage, contents in self._contents.items():
+            if storage.nbytes() != contents.nbytes():
+                storage.resize_(contents.nbytes())
+            storage.copy_(contents)
+        for generator, state in reversed(self._states):
+            generator.set_state(state)
+
+    def _run(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._save_contents(step.written)
+        given = {view.buffer for view in step.views()}
+        result = step.function(*args, **kwargs)
+        leaves, new = flatten(result), set()
+        for tensor in (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)):
+            _require_plain(tensor)
+            known = self._buffers.get(tensor.untyped_storage())
+            if known not in given and known not in new:
+                self.allocated(tensor)
+                new.add(self._buffers[tensor.untyped_storage()])
+        step.results = replace(leaves, torch.Tensor, self.view)
+        step.made = [view for view in step.results if type(view) is View and view.buffer in new]
+        return result
+
+    def _save_contents(self, views: Sequence[View]) -> None:
+        for storage in (view.buffer.storage for view in views):
+            if storage is not None and storage not in self._contents:
+                with core.disable_current_modes():
+                    self._contents[storage] = storage.clone()
+
+    def _save_states(self, args: Sequence[Any]) -> None:
+        generators = [arg for arg in args if isinstance(arg, torch.Generator)]
+        if not self._saved_default_state:
+            generators.append(torch.default_generator)
+            self._saved_default_state = True
+        with core.disable_current_modes():
+            self._states += [(generator, generator.get_state()) for generator in generators]
+
+
+@contextmanager
+def _heard_by(recorder: Listener | None) -> Iterator[None]:
+    token = listener.set(recorder)
+    try:
+        yield
+    finally:
+        listener.reset(token)
+
+
+@lru_cache(maxsize=2048)
+def _written_names(op: Any) -> tuple[str, ...]:
+    if op.overloadpacket.__name__ in _SILENT_WRITERS:
+        return ("running_mean", "running_var", *_declared_writes(op))
+    return _declared_writes(op)
+
+
+def _declared_writes(op: Any) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+def _has_effect(step: Step) -> bool:
+    """Whether an operator did more than allocate, or describe memory in a new way."""
+    op: Any = step.function
+    if op.namespace != "aten":
+        return True
+    if torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in _ALLOCATORS:
+        return False
+    return bool(step.made or step.written) or not any(type(r) is View for r in step.results)
+
+
+def _require_plain(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        kind = f"a {type(tensor).__name__}"
+    elif not tensor.is_cpu:
+        kind = f"a tensor on {tensor.device}"
+    elif tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = "a sparse, nested, quantized or packed tensor"
+    elif tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+        kind = "a lazily conjugated, negated or zeroed tensor"
+    else:
+        return
+    raise QuiltError(f"the CPU driver records plain CPU tensors, and met {kind}")
+
+
+def _require_fixed_shapes(step: Step) -> None:
+    op: Any = step.function
+    if op is aten.index.Tensor:
+        varies = any(view and view.dtype in (torch.bool, torch.uint8) for view in step.args[1])
+    else:
+        varies = torch.Tag.dynamic_output_shape in op.tags and not step.kwargs.get("output_size")
+    if varies or torch.Tag.data_dependent_output in op.tags:
+        raise QuiltError(f"{op} turns a tensor's values into a size or a Python number")
