@@ -33,6 +33,7 @@ class Library:
         self.contents = path.read_bytes()
         self._code = ctypes.CDLL(str(path))
         self.replay = self.kernel("tq_replay", ()).entry
+        self.outruns_blas = bool(self._code.tq_outruns_blas())
 
     def kernel(self, name: str, argtypes: Sequence[str]) -> Kernel:
         """The function ``name``."""
@@ -83,9 +84,13 @@ def _flags() -> list[str]:
 
 
 @cache
+def _source_digest() -> str:
+    sources = (source.read_bytes() for source in sorted(_SOURCES.glob("*.c")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
 def _name() -> str:
-    sources = [source.read_text() for source in sorted(_SOURCES.glob("*.c"))]
-    identity = repr((sources, _flags(), platform.system(), platform.machine()))
+    identity = repr((_source_digest(), _flags(), platform.system(), platform.machine()))
     return f"replay-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.so"
 
 

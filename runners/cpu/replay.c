@@ -1,6 +1,9 @@
 /* The replay loop. This file includes the kernels, so that one compiler run builds everything. */
 
-#include <stdint.h>
+#include "vectors.c"
+#include "matmul.c"
+#include "attention.c"
+#include "convolution.c"
 
 typedef const char *(*Entry)(const int64_t *words);
 

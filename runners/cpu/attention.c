@@ -1,0 +1,103 @@
+/* Float32 scaled dot-product attention without dropout, a block of queries at a time. */
+
+#define QUERIES 48
+
+typedef struct {
+    float *data;
+    Int batch, head, row;
+} Heads;
+
+/* The last dimension of q, k, v, out and mask is adjacent. mask.data may be null. */
+typedef struct {
+    Heads q, k, v, mask, out, log_sum;
+    Int batch, heads, group, queries, keys, width, causal;
+    double scale;
+} Attention;
+
+INLINE float *row_of(Heads heads, Int batch, Int head, Int row) {
+    return heads.data + batch * heads.batch + head * heads.head + row * heads.row;
+}
+
+/* e to the x for x <= 0, within about one unit in the last place. NaN stays NaN. */
+INLINE Vec exp_of(Vec x) {
+    const float rounder = 0x1.8p23f;
+    Vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    /* ln 2 in two parts, of which the first multiplies n exactly. */
+    Vec r = x - n * 0x1.63p-1f + n * 0x1.bd0106p-13f;
+    Vec series = r * (1.f / 5040) + 1.f / 720;
+    series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
+    series = (series * r + 1) * r + 1;
+    typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+    return choose(x < -87.f, (Vec){0}, series * (Vec)(((Bits)shifted + 127) << 23));
+}
+
+/* Turn the first `seen` of a row's `width` scores into weights, and the rest into zeros. Returns
+   the log of the sum. As in torch, a row that is wholly masked gets no weights, and returns 0. */
+OUTLINE float softmax(float *scores, const float *mask, float scale, Int seen, Int width) {
+    Vec lane, top = splat(-INFINITY), total = {0};
+    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+    Int j;
+    for (j = 0; j < seen; j += LANES) {
+        Int some = MIN(LANES, seen - j);
+        Vec x = load_some(scores + j, some) * scale;
+        if (mask) x += load_some(mask + j, some);
+        x = choose(lane < (float)some, x, splat(-INFINITY));
+        store(scores + j, x);
+        top = choose(x > top, x, top);
+    }
+    UNROLL for (int lanes = LANES; lanes > 1; lanes /= 2) {
+        Vec even = PICK(top, top, EVEN), odd = PICK(top, top, ODD);
+        top = choose(even > odd, even, odd);
+    }
+    float most = top[0] == -INFINITY ? 0 : top[0];
+    for (j = 0; j < seen; j += LANES) {
+        Vec x = exp_of(load(scores + j) - most);
+        store(scores + j, x);
+        total += x;
+    }
+    float sum = sum_lanes(total);
+    if (sum == 0) sum = 1;
+    for (j = 0; j < seen; j += LANES) store(scores + j, load(scores + j) * (1 / sum));
+    for (; j < width; j += LANES) store(scores + j, (Vec){0});
+    return most + logf(sum);
+}
+
+static const char *attend_items(const void *task, Int first, Int last) {
+    const Attention *t = task;
+    Int blocks = CEIL(t->queries, QUERIES), padded = CEIL(t->keys, 16) * 16;
+    float small[4096] __attribute__((aligned(64)));
+    size_t bytes = sizeof(float) * MIN(QUERIES, t->queries) * padded;
+    float *scores = bytes <= sizeof small ? small : aligned_alloc(64, bytes);
+    if (!scores) return "out of memory for attention scores";
+    for (Int item = first; item < last; item++) {
+        Int i = item % blocks * QUERIES, head = item / blocks % t->heads;
+        Int batch = item / blocks / t->heads, rows = MIN(QUERIES, t->queries - i);
+        Int keys = t->causal ? MIN(t->keys, i + rows) : t->keys;
+        Product p = {
+            .a = row_of(t->q, batch, head, i), .a_row = t->q.row, .a_col = 1,
+            .b = row_of(t->k, batch, head / t->group, 0), .b_row = 1, .b_col = t->k.row,
+            .c = scores, .c_row = padded, .m = rows, .n = keys, .k = t->width,
+        };
+        multiply(&p, 0, p.n);
+        for (Int r = 0; r < rows; r++) {
+            const float *mask = t->mask.data ? row_of(t->mask, batch, head, i + r) : 0;
+            Int seen = t->causal ? MIN(keys, i + r + 1) : keys;
+            *row_of(t->log_sum, batch, head, i + r) =
+                softmax(scores + r * padded, mask, t->scale, seen, keys);
+        }
+        p = (Product){
+            .a = scores, .a_row = padded, .a_col = 1,
+            .b = row_of(t->v, batch, head / t->group, 0), .b_row = t->v.row, .b_col = 1,
+            .c = row_of(t->out, batch, head, i), .c_row = t->out.row,
+            .m = rows, .n = t->width, .k = keys,
+        };
+        multiply(&p, 0, p.n);
+    }
+    if (scores != small) free(scores);
+    return 0;
+}
+
+const char *tq_attention(const Attention *t) {
+    Int heads = t->batch * t->heads, cost = heads * (t->queries + 8) * t->keys * (2 * t->width + 32);
+    return share(attend_items, t, heads * CEIL(t->queries, QUERIES), cost);
+}

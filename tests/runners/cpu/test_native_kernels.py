@@ -1,0 +1,160 @@
+"""The native library's kernels against torch's in float64, for each instruction set."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from torchquilt.runners.cpu import library
+from torchquilt.runners.cpu.driver import CpuDriver
+from torchquilt.runners.cpu.kernel import Kernel
+
+flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+SETS = ["DEFAULT", "AVX2", "AVX512"]
+
+
+@pytest.fixture(params=SETS, autouse=True)
+def _instructions(request, monkeypatch):
+    best = torch.backends.cpu.get_cpu_capability()
+    if request.param not in SETS[: SETS.index(best) + 1 if best in SETS else 1]:
+        pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+    if library.load() is None:
+        pytest.skip("needs a C compiler")
+    monkeypatch.setattr(library.load(), "outruns_blas", True)
+
+
+def replayed(function, *args, native=True):
+    def region(*args):
+        result = function(*args)
+        return result if isinstance(result, tuple) else [result]
+
+    region.transparent = True
+    recording = CpuDriver().record(region, args, torch.device("cpu"), None)
+    assert all(isinstance(step.function, Kernel) for step in recording.steps) == native
+    for output in recording.outputs:
+        output.fill_(torch.nan)
+    recording.replay()
+    return recording.outputs
+
+
+def check(function, *args, terms=1, native=True):
+    """Within float32's rounding of a sum of ``terms`` products of unit size."""
+    exact = function(*[arg.double() for arg in args])
+    exact = exact if isinstance(exact, tuple) else [exact]
+    for got, want in zip(replayed(function, *args, native=native), exact, strict=True):
+        torch.testing.assert_close(
+            got.double(), want, rtol=2e-6, atol=1e-6 + 2e-7 * terms, equal_nan=True
+        )
+
+
+def laid_out(rng, *shape):
+    """Random values in a random layout, with NaN in every gap and on both sides."""
+    order = rng.choice([(-2, -1), (-1, -2)])
+    gap, step = rng.choice([(0, 1), (0, 1), (3, 1), (1, 2)])
+    *batch, rows, columns = (*shape[:-2], shape[order[0]], shape[order[1]])
+    frame = torch.full((*batch, rows + 2, columns * step + gap), torch.nan)
+    inner = frame[..., 1:-1, gap::step].normal_()
+    return inner if order[0] == -2 else inner.mT
+
+
+def test_products_of_any_size_and_layout_are_right():
+    rng = random.Random(0)
+    sizes = [1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 33, 48, 64, 70, 97, 130, 200, 390, 530, 1100]
+    for _ in range(250):
+        m, n, k = (rng.choice(sizes) for _ in range(3))
+        if m * n * k > 2e7:
+            continue
+        a, b = laid_out(rng, m, k), laid_out(rng, k, n)
+        if bias := rng.choice([None, (n,), (m, n), (1, n)]):
+            check(torch.addmm, torch.randn(bias), a, b, terms=k)
+        else:
+            check(torch.mm, a, b, terms=k)
+
+
+def test_batched_and_expanded_products_are_right():
+    rng = random.Random(0)
+    for _ in range(40):
+        m, n, k = (rng.randint(1, 70) for _ in range(3))
+        a, b = laid_out(rng, 3, m, k), laid_out(rng, 3, k, n)
+        check(torch.bmm, a, b[:1].expand(3, k, n), terms=k)
+        check(torch.bmm, a[:, :, :1].expand(3, m, k), b, terms=k)
+        check(torch.baddbmm, torch.randn(3, 1, n), a, b, terms=k)
+
+
+def test_infinities_stay_in_their_own_row_and_column():
+    for m, k in [(3, 37), (20, 5)]:
+        a, weight = torch.randn(m, k), torch.randn(21, k)
+        a[1, -1], weight[-1, -1], weight[2, 0] = torch.inf, -torch.inf, torch.nan
+        check(torch.mm, a, weight.T, terms=k)
+
+
+def test_other_products_are_left_to_torch():
+    a, b, column = torch.randn(4, 5), torch.randn(5, 6), torch.randn(4, 1)
+    check(lambda *args: torch.addmm(*args, alpha=2), column, a, b, terms=5, native=False)
+    check(lambda *args: torch.addmm(*args, beta=0), a @ b / 0, a, b, terms=5, native=False)
+    check(torch.addmm, column, a, b, terms=5, native=False)
+    check(torch.mm, a[:, :0], b[:0], native=False)
+    check(torch.mm, a.double(), b.double(), native=False)
+
+
+def test_large_products_are_left_to_a_tuned_blas(monkeypatch):
+    monkeypatch.setattr(library.load(), "outruns_blas", False)
+    check(torch.mm, torch.randn(8, 5), torch.randn(5, 6), terms=5)
+    check(torch.mm, torch.randn(80, 5), torch.randn(5, 6), terms=5, native=False)
+
+
+def test_attention_is_right_with_masks_groups_and_causality():
+    rng = random.Random(0)
+    for _ in range(60):
+        queries, keys = (rng.choice([1, 5, 8, 16, 33, 50, 130]) for _ in range(2))
+        width, shared = rng.choice([1, 8, 20, 32, 80]), rng.choice([1, 2, 4])
+        q = torch.randn(2, queries, 4, width).transpose(1, 2)
+        k, v = torch.randn(2, 2, shared, keys, width)
+        options = {"is_causal": rng.random() < 0.5, "scale": rng.choice([None, 0.1])}
+        check(lambda *args, o=options: flash(*args, **o), q, k, v, terms=width)
+        mask = torch.randn(rng.choice([(queries, keys), (2, 1, 1, keys), (2, 4, queries, keys)]))
+        mask[mask < -0.5] = -torch.inf
+        check(lambda q, k, v, mask: flash(q, k, v, attn_mask=mask), q, k, v, mask, terms=width)
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min, torch.nan])
+def test_a_wholly_masked_row_gets_what_torch_gives_it(hidden):
+    q, k, v = torch.randn(3, 1, 2, 20, 8)
+    mask = torch.zeros(20, 20)
+    mask[3] = hidden
+    got = replayed(lambda q, k, v, mask: flash(q, k, v, attn_mask=mask), q, k, v, mask)
+    torch.testing.assert_close(got[0], flash(q, k, v, attn_mask=mask)[0], equal_nan=True)
+
+
+def test_channels_last_convolutions_are_right():
+    rng = random.Random(0)
+    for _ in range(60):
+        channels, filters = rng.choice([2, 3, 16, 70]), rng.choice([1, 5, 64, 90])
+        window = rng.choice([(1, 1), (1, 1), (3, 3), (2, 5)])
+        image = torch.randn(2, rng.randint(9, 14), rng.randint(9, 14), channels).permute(0, 3, 1, 2)
+        weight = torch.randn(filters, *window, channels).permute(0, 3, 1, 2)
+        options = {
+            "stride": rng.choice([1, 1, 2, (1, 3)]),
+            "padding": rng.choice([0, 0, 1, (3, 0)]),
+            "dilation": rng.choice([1, 1, (1, 2), 2]),
+        }
+        args = [image, weight, torch.randn(filters)][: rng.choice([2, 3])]
+        check(lambda *args, o=options: F.conv2d(*args, **o), *args, terms=weight[0].numel())
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    image = torch.randn(1, 30, 30, 16).permute(0, 3, 1, 2)
+    cases = [
+        (torch.mm, torch.randn(8, 600), torch.randn(333, 600).T),
+        (torch.mm, torch.randn(500, 300), torch.randn(300, 200)),
+        (flash, *torch.randn(3, 2, 3, 100, 32)),
+        (F.conv2d, image, torch.randn(130, 3, 3, 16).permute(0, 3, 1, 2)),
+    ]
+    alone, before = [replayed(*case) for case in cases], torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        torch.testing.assert_close([replayed(*case) for case in cases], alone, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(before)
