@@ -1,14 +1,6 @@
-"""The pass that compiles regions with Inductor."""
+"""Compile regions with Inductor."""
 
-from dataclasses import dataclass
+from torchquilt.transforms.inductor.code import CompiledRegion
+from torchquilt.transforms.inductor.transform import Inductor
 
-from torchquilt.regions.program import Program
-from torchquilt.transforms.transform import Stage, Transform
-
-
-@dataclass(frozen=True)
-class Inductor(Transform):
-    stage = Stage.COMPILE
-
-    def apply(self, program: Program) -> Program:
-        return program
+__all__ = ["CompiledRegion", "Inductor"]

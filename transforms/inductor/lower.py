@@ -1,0 +1,129 @@
+"""Take a CPU region through Inductor's stages as far as source code.
+
+The region is functional ATen already, so Inductor's own AOTAutograd pass, with its run-time
+wrappers, is left out. So is the building of kernels, which it would do one at a time.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torchquilt._compat import inductor
+from torchquilt.regions.effects import is_random
+from torchquilt.regions.region import Region
+from torchquilt.transforms.inductor.code import SUPPLIED
+from torchquilt.transforms.inductor.source import Sources, split
+from torchquilt.transforms.inductor.tracing import alone, draws, settings_for
+
+aten = torch.ops.aten
+_DRAW = "quilt_draw"
+
+
+class Unfaithful(Exception):
+    """Inductor's code would not do what the region does."""
+
+
+def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str, torch.Tensor]]:
+    """The source that Inductor generates for ``region``, and the constants that it names."""
+    settings = {
+        "graph_partition": False,
+        "comprehensive_padding": False,
+        "benchmark_harness": False,
+        "alignment_asserts": False,
+        # A kernel sizes its partial sums by the number of threads, so that is written into it.
+        **({} if inductor.config.cpp.threads > 0 else {"cpp.threads": torch.get_num_threads()}),
+        **settings_for(region, options),
+    }
+    with (
+        alone(region, settings) as (mode, inputs),
+        inductor.V.set_fake_mode(mode),
+        inductor.lazy_graph_modules(True),
+        inductor.DebugContext(),
+    ):
+        exact = inductor.config.fallback_random
+        graph_module = _decomposed(region, mode, inputs, exact)
+        drawn = [node for node in graph_module.graph.nodes if exact and draws(node)]
+        for position, node in enumerate(drawn):
+            node.meta[_DRAW] = position
+        graph_module = _optimised(graph_module, inputs, fuse_attention=not drawn)
+        graph = _lowering_class()(
+            graph_module, example_inputs=inputs, shape_env=mode.shape_env, is_inference=True
+        )
+        graph.traced = [port.node.meta["val"] for port in region.outputs if port.node is not None]
+        graph.freeze_runtime_asserts()
+        with inductor.V.set_graph_handler(graph), inductor.V.set_extern_kernel_nodes([]):
+            graph.run(*inputs)
+            module = graph.codegen()[0].value
+        _check_draws(graph, len(drawn))
+    if graph.torchbind_constants:
+        raise Unfaithful("it holds an object that is not a tensor")
+    return split(module, {*SUPPLIED, *graph.constants}), dict(graph.constants)
+
+
+def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -> GraphModule:
+    table = dict(inductor.decompositions())
+    if exact:
+        for node in filter(draws, region.nodes):
+            table.pop(node.target, None)
+    forward = region.graph_module.forward
+    with mode:
+        graph_module: GraphModule = inductor.make_fx(lambda *args: forward(*args), table)(*inputs)
+    graph = graph_module.graph
+    # Inductor looks for the writes to inputs at the end, where AOTAutograd leaves them.
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        graph.output_node().prepend(write)
+    graph.eliminate_dead_code(lambda node: is_random(node) or node.is_impure())
+    return graph_module
+
+
+def _optimised(graph_module: GraphModule, inputs: Sequence[Any], fuse_attention: bool) -> Any:
+    graph_module.recompile()
+    targets = {node.target for node in graph_module.graph.nodes}
+    # The joint passes take long to set up, and on a CPU their gain is the fusing of attention.
+    if fuse_attention and {aten.bmm.default, aten.amax.default} <= targets:
+        graph_module = inductor.joint_passes(graph_module)
+        inductor.fake_tensor_prop(graph_module, inputs)
+    output = graph_module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+    inductor.view_to_reshape(graph_module)
+    inductor.record_strides(graph_module)
+    inductor.post_grad_passes(graph_module, is_inference=True)
+    return graph_module
+
+
+def _check_draws(graph: Any, count: int) -> None:
+    origins = [getattr(step.node, "fx_node", None) for step in graph.scheduler.nodes]
+    order = [node.meta[_DRAW] for node in origins if node is not None and _DRAW in node.meta]
+    if list(dict.fromkeys(order)) != list(range(count)):
+        raise Unfaithful("it would drop or reorder a random draw")
+
+
+@functools.cache
+def _lowering_class() -> Any:
+    class ExactLowering(inductor.GraphLowering):  # type: ignore[misc]
+        """Draws with eager's own kernels, and gives outputs exactly their traced strides."""
+
+        traced: Sequence[Any]
+
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            node: Node = self.current_node
+            if not (inductor.config.fallback_random and target is node.target and draws(node)):
+                return super().call_function(target, args, kwargs)
+            # Numbers are dealt in memory order, so the input's layout is part of the result.
+            args, kwargs = inductor.constrain_to_fx_strides(node, *args, **kwargs)
+            return inductor.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
+
+        def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+            pairs = zip(args[0], self.traced, strict=True)
+            return super().output(target, ([self._strided(*pair) for pair in pairs],), kwargs)
+
+        def _strided(self, result: Any, traced: Any) -> Any:
+            if not isinstance(traced, torch.Tensor) or traced.dim() == 0:
+                return result
+            strides = [n.node.expr if isinstance(n, torch.SymInt) else n for n in traced.stride()]
+            return inductor.ExternKernel.require_exact_strides(result, strides)
+
+    return ExactLowering

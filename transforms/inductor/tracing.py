@@ -1,0 +1,64 @@
+"""The inputs and the surroundings in which Inductor sees one region."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchquilt._compat import core, inductor
+from torchquilt.regions.effects import is_random
+from torchquilt.regions.region import Region
+
+
+def draws(node: Node) -> bool:
+    """Whether ``node`` does take random numbers. Attention without dropout does not."""
+    if not is_random(node):
+        return False
+    target: Any = node.target
+    for position, argument in enumerate(target._schema.arguments):
+        if argument.name == "dropout_p":
+            given = dict(enumerate(node.args)).get(position, node.kwargs.get("dropout_p", 0))
+            return bool(given != 0)
+    return True
+
+
+def settings_for(region: Region, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's configuration: what keeps eager's results, and then the user's ``options``."""
+    settings: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": False}
+    if any(map(draws, region.nodes)):
+        settings |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+    return settings | dict(options)
+
+
+@contextlib.contextmanager
+def alone(region: Region, settings: Mapping[str, Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Shut out the trace that is going on. Yields a fake mode, and the region's inputs in it.
+
+    A dynamic region stays in its graph's mode, so that the guards which Inductor adds hold.
+    """
+    traced = [port.node.meta["val"] for port in region.inputs if port.node is not None]
+    if region.is_dynamic:
+        with inductor.tracing(None), core.disable_current_modes():
+            mode = core.detect_fake_mode([*traced, *(n.meta.get("val") for n in region.nodes)])
+    else:
+        mode = core.FakeTensorMode(shape_env=inductor.ShapeEnv(), allow_non_fake_inputs=True)
+    with (
+        core.disable_current_modes(),
+        inductor.tracing(inductor.TracingContext(mode)),
+        inductor.config.patch(settings),
+        inductor.DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        core.enable_python_dispatcher(),
+    ):
+        with mode:
+            inputs = [_like(value) for value in traced]
+        yield mode, inputs
+
+
+def _like(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
