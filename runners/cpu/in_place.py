@@ -55,7 +55,7 @@ def update_in_place(steps: Sequence[Step]) -> list[Step]:
         if (update := _as_update(maker, target)) is not None:
             result[born], result[at] = update, None
             value.buffer.storage = target.buffer.storage
-            value.buffer.start = target.offset * target.dtype.itemsize
+            value.buffer.start = (target.offset - value.offset) * target.dtype.itemsize
             uses[target.buffer] = sorted(uses[target.buffer] + uses[value.buffer])
     return [step for step in result if step is not None]
 
@@ -64,9 +64,11 @@ def _is_plain_store(target: View, value: Any) -> bool:
     return (
         isinstance(value, View)
         and target.buffer.storage is not None
-        and target.buffer.start == 0
         and value.buffer.storage is None
-        and value.is_whole
+        and (
+            value.is_whole
+            or (value.offset, value.buffer.bytes) == (target.offset, target.buffer.bytes)
+        )
         and (value.dtype, value.shape, value.strides)
         == (target.dtype, target.shape, target.strides)
     )

@@ -59,9 +59,11 @@ class View:
     def tensor(self, arena: torch.UntypedStorage | None = None) -> torch.Tensor:
         """A tensor over it that shares no version counter and no history with any other."""
         storage: Any = arena if self.buffer.storage is None else self.buffer.storage
-        offset = self.buffer.start // self.dtype.itemsize + self.offset
+        if storage.nbytes() != self.buffer.bytes:
+            # Operators such as slice_scatter see a tensor's whole storage, and its offset in that.
+            storage = storage[self.buffer.start : self.buffer.start + self.buffer.bytes]
         blank = torch.empty(0, dtype=self.dtype, device="cpu")
-        return blank.set_(storage, offset, self.shape, self.strides)
+        return blank.set_(storage, self.offset, self.shape, self.strides)
 
 
 @dataclass(eq=False, slots=True)
