@@ -105,12 +105,14 @@ class Program(Displayed):
         """Bring the regions in line with the graph. A new node joins its successor's region."""
         if self.direction == "traced":
             return
-        home = {node: region for region in self._regions.values() for node in region.nodes}
+        # By name, so that the cuts survive a pass that copies the graph.
+        home = {node.name: region for region in self._regions.values() for node in region.nodes}
         body = [n for n in self.graph_module.graph.nodes if n.op not in ("placeholder", "output")]
-        current = next((home[node] for node in reversed(body) if node in home), None)
+        current = next((home[node.name] for node in reversed(body) if node.name in home), None)
         for node in reversed(body):
-            current = home.setdefault(node, current)  # type: ignore[arg-type]
-        groups = [(list(nodes), region) for region, nodes in itertools.groupby(body, home.get)]
+            current = home.setdefault(node.name, current)  # type: ignore[arg-type]
+        runs = itertools.groupby(body, lambda node: home[node.name])
+        groups = [(list(nodes), region) for region, nodes in runs]
         for nodes, region in groups:
             if region is not None and not edited.isdisjoint(nodes):
                 region.nodes = ()  # so that it is built again, and its callable with it

@@ -7,7 +7,8 @@ from torch.fx import Graph
 
 from torchquilt.regions.effects import dependencies
 
-_PLACE = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace")
+#: The keys of ``node.meta`` that say where in the model a node came from.
+PLACE = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace")
 
 
 def tidy(graph: Graph) -> None:
@@ -42,7 +43,7 @@ def _hoist_writes(graph: Graph) -> None:
         last = max(needs[node], key=position.__getitem__)
         if last.op == "placeholder":
             continue
-        node.meta.update({key: last.meta[key] for key in _PLACE if key in last.meta})
+        node.meta.update({key: last.meta[key] for key in PLACE if key in last.meta})
         while last.next.target in (operator.getitem, node.target) and last.next is not node:
             last = last.next
         last.append(node)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torchquilt.regions.display import Displayed
 from torchquilt.regions.program import Program
+from torchquilt.regions.scope import Scope
+from torchquilt.transforms.naming import call_code, code_of
 
 
 class Stage(enum.IntEnum):
@@ -24,11 +27,36 @@ class Stage(enum.IntEnum):
     #: To put something around the callables: capture, timing, checks.
     WRAP = 4
 
+    def as_code(self) -> str:
+        """The stage as a user would write it."""
+        return f"Stage.{self.name}"
+
+
+class _ClassName:
+    """Reads as the class's name. Unlike a property, it lets a pass have an option ``name``."""
+
+    def __get__(self, instance: object, owner: type) -> str:
+        if instance is None:
+            raise AttributeError("name")  # or a dataclass would take it for a default
+        return owner.__name__
+
 
 class Transform(Displayed, ABC):
-    """A pass. Subclass it as a frozen dataclass whose fields are its options."""
+    """A pass. Subclass it as a frozen dataclass whose fields are its options.
+
+    Attributes:
+        stage: when it runs.
+        runs_after, runs_before: passes, as classes or names, that it must follow or precede
+            if they are listed too.
+        requires: passes that must be listed, and before it.
+        name: what reports and errors call it.
+    """
 
     stage: ClassVar[Stage]
+    runs_after: ClassVar[Sequence[type | str]] = ()
+    runs_before: ClassVar[Sequence[type | str]] = ()
+    requires: ClassVar[Sequence[type | str]] = ()
+    name = _ClassName()
 
     @abstractmethod
     def apply(self, program: Program) -> Program:
@@ -48,13 +76,69 @@ class Transform(Displayed, ABC):
         """
         return run
 
-    @property
-    def name(self) -> str:
-        """What reports and errors call this pass."""
-        return type(self).__name__
+    def check_call(self, scope: Scope) -> None:
+        """Look over all the graphs so far, after a call that traced something. Does nothing here.
+
+        One call may trace many graphs, so this is where a pass can tell that it never applied.
+        """
 
     def options(self) -> dict[str, Any]:
-        """The keyword arguments that build an equal pass."""
-        if not dataclasses.is_dataclass(self):
-            return {k: v for k, v in vars(self).items() if not k.startswith("_")}
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        """The values from which ``from_options`` builds an equal pass."""
+        if "__dataclass_fields__" in vars(_maker(type(self))):
+            fields = dataclasses.fields(self)  # type: ignore[arg-type]
+            return {field.name: getattr(self, field.name) for field in fields if field.init}
+        options = {}
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            kept = [each for each in (name, f"_{name}") if hasattr(self, each)]
+            if kept and parameter.kind is parameter.VAR_KEYWORD:
+                options.update(getattr(self, kept[0]))
+            elif kept:
+                options[name] = getattr(self, kept[0])
+        return options
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """The pass that has these ``options()``."""
+        args, kwargs = _arguments(cls, options)
+        return cls(*args, **kwargs)
+
+    def as_code(self) -> str:
+        """The call that builds this pass, without the options that have their defaults."""
+        args, kwargs = _arguments(type(self), options_of(self))
+        defaults = {
+            name: code_of(parameter.default)
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+        }
+        for field in getattr(self, "__dataclass_fields__", {}).values():
+            if field.default_factory is not dataclasses.MISSING:
+                defaults[field.name] = code_of(field.default_factory())
+        given = {k: v for k, v in kwargs.items() if code_of(v) != defaults.get(k)}
+        return call_code(type(self).__name__, args, given)
+
+    def author(self) -> Any:
+        """The class or function that holds this pass's code, which errors point at."""
+        return type(self)
+
+    def __repr__(self) -> str:
+        return self.as_code()
+
+
+def options_of(transform: Transform) -> dict[str, Any]:
+    """``transform.options()``, even if one of its options is called ``options``."""
+    return transform.options() if callable(transform.options) else Transform.options(transform)
+
+
+def _maker(cls: type) -> type:
+    return next(base for base in cls.__mro__ if "__init__" in vars(base))
+
+
+def _arguments(cls: type, options: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Spread the option that stands for ``*args``, if there is one."""
+    kwargs, before = dict(options), []
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL and name in kwargs:
+            spread = kwargs.pop(name)
+            spread = spread if isinstance(spread, tuple | list) else [spread]
+            return (*(kwargs.pop(each) for each in before if each in kwargs), *spread), kwargs
+        before.append(name)
+    return (), kwargs

@@ -1,129 +1,236 @@
-"""Check a graph after a pass, and bring its metadata up to date."""
+"""Check a graph after a pass, and bring its metadata and regions up to date."""
 
 import difflib
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from torchquilt._compat import core
 from torchquilt.regions.program import Program
+from torchquilt.regions.tidy import PLACE
+from torchquilt.transforms.propagate import InvalidGraph, kind_text, propagate, value_of
 
-_INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
+__all__ = ["InvalidGraph", "Snapshot", "adopt", "graph_lines", "verify"]
 
-
-class InvalidGraph(Exception):
-    """What is wrong with a graph, and at which node."""
-
-    def __init__(self, problem: str, node: Node | None = None) -> None:
-        super().__init__(problem)
-        self.node = node
+#: A node's target, args and kwargs. Every edit through ``torch.fx`` replaces one of the three.
+Call = tuple[Any, Any, Any]
+_call_of = operator.attrgetter("target", "_args", "_kwargs")
 
 
 class Snapshot:
     """A graph as it was before a pass, cheap enough to take before every one."""
 
     def __init__(self, program: Program) -> None:
-        self.calls = _calls(program)
-        self.results = [_kind(result, _value_key(program)) for result in program.results]
-        self.inputs = len(program.placeholders)
+        self.module, self.graph = program.graph_module, program.graph_module.graph
+        self.nodes: list[Node] = list(self.graph.nodes)
+        self.calls: list[Call] = list(map(_call_of, self.nodes))
+        self.placeholders = program.placeholders
+        self.results = list(map(value_of, program.results))
+        self.is_tuple = isinstance(self.graph.output_node().args[0], tuple | list)
+        self.compiled = {r.nodes[0]: r for r in program.regions.values() if r.compiler and r.nodes}
+        self.joined = [(part, part.callable) for step in program.steps for part in step.parts]
 
     def diff(self, program: Program) -> str:
         """The change since, as a unified diff."""
-        before, after = _lines(self.calls), _lines(_calls(program))
+        before = list(map(_line, self.nodes, self.calls))
+        after = graph_lines(program.graph_module.graph.nodes)
         return "\n".join(difflib.unified_diff(before, after, "before", "after", n=1, lineterm=""))
+
+
+def graph_lines(nodes: Iterable[Node]) -> list[str]:
+    """A line of text for each node."""
+    return [_line(node, _call_of(node)) for node in nodes]
+
+
+def adopt(program: Program, result: Program, before: Snapshot) -> None:
+    """Move a new graph that a pass made into the program and module that the pass was given.
+
+    Nodes are told by name, and inputs by position, so that cuts and metadata survive.
+    """
+    module, graph = result.graph_module, result.graph_module.graph
+    program.graph_module = before.module
+    if module is not before.module:
+        for node in graph.nodes:
+            if node.op in ("get_attr", "call_module"):
+                top = node.target.partition(".")[0]
+                if hasattr(module, top):
+                    setattr(before.module, top, getattr(module, top))
+    if graph is not before.graph:
+        inputs = graph.find_nodes(op="placeholder")
+        was = {node.name: node for node in before.nodes}
+        pairs = dict(zip(inputs, before.placeholders, strict=False))
+        for node in graph.nodes:
+            if old := pairs.get(node):
+                node.meta = {**node.meta, **old.meta}
+                if hasattr(old, "_dynamo_source"):  # AOTAutograd finds duplicate inputs by it
+                    node._dynamo_source = old._dynamo_source
+            elif (old := was.get(node.name)) and old.target == node.target:
+                node.meta = {**node.meta, **old.meta}
+        before.placeholders = inputs if len(inputs) == len(before.placeholders) else [*pairs.values()]
+        graph.owning_module = before.module
+        before.module._graph = graph  # the public setter would compile it before it is checked
+    if result is not program and any("callable" in vars(each) for each in result.steps):
+        program._regions, program.steps = result._regions, result.steps
+        before.nodes = list(graph.nodes)
+        before.calls = list(map(_call_of, before.nodes))
 
 
 def verify(program: Program, before: Snapshot) -> bool:
     """Raise ``InvalidGraph`` if the pass broke ``program``. Return whether it edited the graph."""
-    defined: set[Node] = set()
-    edited: list[Node] = []
-    for node in program.graph_module.graph.nodes:
-        if not defined.issuperset(node.all_input_nodes):
-            missing = next(arg for arg in node.all_input_nodes if arg not in defined)
-            raise InvalidGraph(f"'{missing.name}' is used before it is defined", node)
-        defined.add(node)
-        was = before.calls.get(node)
-        if (
-            was is None
-            or was[0] is not node.target
-            or was[1] is not node.args
-            or was[2] is not node.kwargs
-        ):
-            edited.append(node)
-    if not edited and len(defined) == len(before.calls):
+    nodes: list[Node] = list(program.graph_module.graph.nodes)
+    _check_callables(program, before)
+    was = dict(zip(before.nodes, before.calls, strict=True))
+    edited = [
+        node
+        for node in nodes
+        if (call := was.get(node)) is None
+        or call[1] is not node._args
+        or call[2] is not node._kwargs
+        or call[0] is not node.target
+    ]
+    if not edited and nodes == before.nodes:
         return False
-    if len(program.placeholders) != before.inputs:
-        raise InvalidGraph(f"it takes {len(program.placeholders)} inputs, not {before.inputs}")
-    if not program.graph_module.graph.find_nodes(op="output"):
-        raise InvalidGraph("it has no output node")
-    _inherit_places(edited)
-    _propagate(program)
+    _check_structure(program, nodes, before)
+    if not edited and _in_regions(program, nodes):
+        return False
+    _inherit_places([node for node in edited if node not in was], before, set(nodes))
+    changed = propagate(
+        program.graph_module,
+        _really_edited(edited, before),
+        traced=program.direction == "traced",
+    )
     _check_results(program, before)
     program.graph_module.recompile()
-    program.refresh(frozenset(edited))
+    program.refresh(frozenset({*edited, *changed}))
+    kept = set(program.regions.values())
+    for region in before.compiled.values():
+        if region not in kept and program.history:
+            note = f"edited {region.name}, which lost what {region.compiler} had compiled for it"
+            program.history[-1].notes.append(note)
     return True
 
 
-def _value_key(program: Program) -> str:
-    return "example_value" if program.direction == "traced" else "val"
-
-
-def _calls(program: Program) -> dict[Node, tuple[Any, Any, Any]]:
+def _really_edited(edited: Sequence[Node], before: Snapshot) -> set[Node]:
+    """Leave out the nodes of a copied graph that are as they were, and have their values."""
+    if edited and edited[0].graph is before.graph:
+        return set(edited)
+    lines = set(map(_line, before.nodes, before.calls))
+    targets = {node.name: call[0] for node, call in zip(before.nodes, before.calls, strict=True)}
     return {
-        node: (node.target, node.args, node.kwargs) for node in program.graph_module.graph.nodes
+        node
+        for node in edited
+        if _line(node, _call_of(node)) not in lines or targets[node.name] != node.target
     }
 
 
-def _lines(calls: dict[Node, tuple[Any, Any, Any]]) -> list[str]:
-    return [
-        f"{node.name} = {getattr(target, '__name__', target)}"
-        f"({', '.join([*map(str, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
-        for node, (target, args, kwargs) in calls.items()
-    ]
+def _line(node: Node, call: Call) -> str:
+    target, args, kwargs = call
+    if node.op == "placeholder":
+        return f"{node.name} = input"
+    if node.op == "output":
+        return f"return {args[0] if args else None}"
+    given = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    if node.op == "call_method" and given:
+        return f"{node.name} = {given[0]}.{target}({', '.join(given[1:])})"
+    return f"{node.name} = {getattr(target, '__name__', target)}({', '.join(given)})"
 
 
-def _kind(result: Any, key: str) -> str:
-    value = result.meta.get(key) if isinstance(result, Node) else result
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype}{list(value.shape)} on {value.device}"
-    return type(value).__name__
+def _in_regions(program: Program, nodes: Sequence[Node]) -> bool:
+    body = [node for node in nodes if node.op not in ("placeholder", "output")]
+    held = [node for region in program.regions.values() for node in region.nodes]
+    return program.direction != "traced" and body == held
 
 
-def _inherit_places(edited: list[Node]) -> None:
-    """Give each new node the source line and modules of a neighbour."""
-    for node in edited:
-        if not any(key in node.meta for key in _INHERITED):
-            neighbours = [*reversed(node.all_input_nodes), *node.users]
-            donor = next((each for each in neighbours if each.meta.get("stack_trace")), node)
-            node.meta.update({key: donor.meta[key] for key in _INHERITED if key in donor.meta})
+def _check_callables(program: Program, before: Snapshot) -> None:
+    for region in program.regions.values():
+        if not callable(given := vars(region).get("callable", print)):
+            raise InvalidGraph(f"the callable of {region.name} is {given!r}", region.nodes[0])
+    still_joined = {part for step in program.steps for part in step.parts} - set(program.steps)
+    for region, was in before.joined:
+        if region.callable is not was and region in still_joined:
+            raise InvalidGraph(
+                f"it replaced the callable of {region.name}, which is already inside a capture "
+                "and would never be called. List the pass before the runner, or use tq.wrap_steps",
+                region.nodes[0],
+            )
 
 
-def _propagate(program: Program) -> None:
-    """Run the graph on fake tensors, and record each node's value."""
-    key = _value_key(program)
-    inputs = [node.meta.get(key) for node in program.placeholders]
-    mode = core.detect_fake_mode(inputs) or core.FakeTensorMode()
+def _check_structure(program: Program, nodes: Sequence[Node], before: Snapshot) -> None:
+    defined: set[Node] = set()
+    for node in nodes:
+        if not defined.issuperset(node._input_nodes):
+            missing = next(arg for arg in node.all_input_nodes if arg not in defined)
+            how = "before it is defined" if missing in nodes else "but is not in the graph"
+            at = node if node.meta.get("stack_trace") else missing
+            raise InvalidGraph(f"'{missing.name}' is used {how}, by '{node.name}'", at)
+        defined.add(node)
+    outputs = program.graph_module.graph.find_nodes(op="output")
+    if len(outputs) != 1:
+        raise InvalidGraph(f"it has {len(outputs) or 'no'} output nodes")
+    if nodes[-1] is not outputs[0]:
+        raise InvalidGraph(
+            f"'{nodes[-1].name}' stands after the output. Make new nodes inside "
+            "`with graph.inserting_before(node)`",
+            nodes[-1],
+        )
+    inputs = program.placeholders
+    if len(inputs) != len(before.placeholders):
+        raise InvalidGraph(f"it takes {len(inputs)} inputs, not {len(before.placeholders)}")
+    if inputs != before.placeholders:
+        raise InvalidGraph("its inputs were replaced or put in another order")
 
-    class Recording(torch.fx.Interpreter):
-        def run_node(self, n: Node) -> Any:
-            try:
-                n.meta[key] = super().run_node(n)
-            except Exception as error:
-                raise InvalidGraph(f"'{n.name}' cannot run: {error}", n) from error
-            return n.meta[key]
 
-    interpreter = Recording(program.graph_module)
-    interpreter.extra_traceback = False
-    with mode, core.enable_python_dispatcher(), torch.set_grad_enabled(torch.is_grad_enabled()):
-        interpreter.run(*inputs)
+def _inherit_places(new: Sequence[Node], before: Snapshot, present: set[Node]) -> None:
+    """Give each new node the source line and modules of the node that it stands in for."""
+    old_args = {node: call[1:] for node, call in zip(before.nodes, before.calls, strict=True)}
+    for node in reversed(new):
+        if node.meta.get("stack_trace") or node.op in ("placeholder", "output"):
+            continue
+        donors: list[Node] = []
+        for user in node.users:
+            if user in old_args:
+                had: list[Node] = []
+                torch.fx.map_arg(old_args[user], had.append)
+                donors += [arg for arg in had if arg not in present or arg not in user._input_nodes]
+            else:
+                donors.append(user)
+        donors += [*reversed(node.all_input_nodes), *node.users]
+        if donor := next((each for each in donors if each.meta.get("stack_trace")), None):
+            node.meta.update({key: donor.meta[key] for key in PLACE if key in donor.meta})
 
 
 def _check_results(program: Program, before: Snapshot) -> None:
     results = program.results
+    returned = program.graph_module.graph.output_node().args[0]
+    if before.is_tuple and not isinstance(returned, tuple | list):
+        raise InvalidGraph("it returns one bare value, not a tuple", _node(returned))
     if len(results) != len(before.results):
         raise InvalidGraph(f"it returns {len(results)} values, not {len(before.results)}")
     for index, (result, was) in enumerate(zip(results, before.results, strict=True)):
-        if (now := _kind(result, _value_key(program))) != was:
-            node = result if isinstance(result, Node) else None
-            raise InvalidGraph(f"output {index} was {was} and is now {now}", node)
+        now = value_of(result)
+        if now is was or (now is None and isinstance(result, Node)):
+            continue
+        if kind_text(now) != kind_text(was):
+            raise InvalidGraph(
+                f"the shape or type of output {index} was {kind_text(was)} and is now "
+                f"{kind_text(now)}",
+                _node(result),
+            )
+        is_saved = index >= len(results) - program.saved_outputs
+        if is_saved and isinstance(was, torch.Tensor) and _layout(was) != _layout(now):
+            raise InvalidGraph(
+                f"output {index}, which the backward reads, had strides {was.stride()} and now "
+                f"has {now.stride()}",
+                _node(result),
+            )
+
+
+def _layout(value: torch.Tensor) -> list[str]:
+    pairs = zip(value.shape, value.stride(), strict=True)
+    return [str(stride) for size, stride in pairs if str(size) != "1"]
+
+
+def _node(value: Any) -> Node | None:
+    return value if isinstance(value, Node) else None

@@ -1,0 +1,19 @@
+"""The built-in passes, registered as any plugin's are."""
+
+from collections.abc import Mapping
+
+from torchquilt.plugins.hookspecs import hookimpl
+from torchquilt.transforms.inductor import Inductor
+from torchquilt.transforms.replace_pattern import ReplacePattern
+from torchquilt.transforms.runner import CUDAGraphRunner
+from torchquilt.transforms.share_repeats import ShareRepeats
+from torchquilt.transforms.split_at import SplitAt
+from torchquilt.transforms.split_by_module import SplitByModule
+from torchquilt.transforms.transform import Transform
+
+_PASSES = (ReplacePattern, ShareRepeats, SplitAt, SplitByModule, Inductor, CUDAGraphRunner)
+
+
+@hookimpl
+def register_transforms() -> Mapping[str, type[Transform]]:
+    return {each.__name__: each for each in _PASSES}

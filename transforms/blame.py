@@ -1,0 +1,73 @@
+"""Errors that say which pass went wrong, from which package, on which graph and at which line."""
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
+
+from torch.fx import Node
+
+from torchquilt.errors import QuiltError, TransformError
+from torchquilt.regions.program import Program
+from torchquilt.regions.source import SourceLine, source_of, users_line
+from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.verify import InvalidGraph
+
+
+@contextmanager
+def blamed(transform: Transform, program: Program) -> Iterator[None]:
+    """Make whatever goes wrong inside the fault of ``transform``."""
+    try:
+        yield
+    except InvalidGraph as fault:
+        line = fault.node and source_of(fault.node)
+        raise TransformError(
+            f"{describe(transform)} left {program.name} invalid: {fault}"
+            f"{f' ({line})' if line else ''}. The pass is at {defined_at(transform)}."
+        ) from fault.__cause__
+    except Exception as error:
+        if isinstance(error, QuiltError) and type(error) is not TransformError:
+            error.add_note(f"Raised while {transform.name} ran on {program.name}.")
+            raise
+        kind = "" if isinstance(error, TransformError) else f"{type(error).__name__}: "
+        raise TransformError(
+            f"{describe(transform)} failed on {program.name} {_place(transform, error)}: "
+            f"{kind}{error}"
+        ) from error
+
+
+def describe(transform: Transform) -> str:
+    """The pass and its package: ``FuseNorm (from quilt-norms, quilt_norms.passes)``."""
+    module = str(getattr(transform.author(), "__module__", "?"))
+    top = module.partition(".")[0]
+    if top == "torchquilt":
+        return f"{transform.name} (from torchquilt)"
+    # An editable install lists no files, but it does list its entry points.
+    entries = metadata.entry_points(group="torchquilt")
+    packages = [each.dist.name for each in entries if each.dist and each.module.split(".")[0] == top]
+    packages = packages or list(metadata.packages_distributions().get(top, ()))
+    return f"{transform.name} (from {', '.join(dict.fromkeys([*packages[:1], module]))})"
+
+
+def defined_at(transform: Transform) -> SourceLine | str:
+    """Where the code of the pass starts."""
+    author = transform.author()
+    code = getattr(getattr(author, "apply", author), "__code__", None)
+    return SourceLine(code.co_filename, code.co_firstlineno) if code else "an unknown line"
+
+
+def _place(transform: Transform, error: Exception) -> str:
+    """The author's line that raised, and the model's line that the pass was working on."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    lines = [SourceLine(frame.f_code.co_filename, line) for frame, line in frames]
+    module = inspect.getmodule(transform.author())
+    own = [line for line in lines if line.file == getattr(module, "__file__", None)]
+    place = f"at {users_line(own or lines)}"
+    for frame, _ in reversed(frames):
+        values: list[Any] = [frame.f_locals.get("node"), *frame.f_locals.values()]
+        for node in (value for value in values if type(value) is Node):
+            if line := source_of(node):
+                return f"{place}, near '{node.name}' ({line})"
+    return place

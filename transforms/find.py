@@ -1,0 +1,108 @@
+"""Find nodes by the op that they call or the module that they ran in."""
+
+import fnmatch
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchquilt._compat import core
+from torchquilt.errors import QuiltError
+from torchquilt.regions.canonical import dotted_name
+from torchquilt.regions.program import Program
+from torchquilt.regions.region import Region
+from torchquilt.regions.source import ModuleCall, modules_of
+from torchquilt.transforms.spelling import check_ops, node_name, op_name
+
+ModuleChoice = type | str
+
+
+def find_nodes(
+    where: Program | Region, *ops: Any, module: ModuleChoice | Sequence[ModuleChoice] = ()
+) -> list[Node]:
+    """The nodes that call one of ``ops``, however spelled, inside a ``module``; in order.
+
+    A module is a class, a class's name, or a path such as ``"layers.*.mlp"``. Leave out either
+    to choose by the other alone. After autograd, an op that torch has lowered to others, such as
+    ``F.linear``, finds the nodes that it became.
+    """
+    modules = [module] if isinstance(module, type | str) else list(module)
+    if ops:
+        check_ops("find_nodes", ops)
+    if modules:
+        check_modules("find_nodes", modules)
+    chosen = OpChoice(ops)
+    nodes = where.nodes if isinstance(where, Region) else where.graph_module.graph.nodes
+    return [
+        node
+        for node in nodes
+        if node_name(node)
+        and (not ops or chosen.calls(node) or chosen.lowered_call(node))
+        and (not modules or module_call(node, modules))
+    ]
+
+
+class OpChoice:
+    """A set of ops to look for."""
+
+    def __init__(self, ops: Sequence[Any]) -> None:
+        self._overloads = {op for op in ops if isinstance(op, core.OpOverload)}
+        self._names = {op_name(op) for op in ops if op not in self._overloads}
+        self._any_names = set(map(op_name, ops))
+        self._lowered = {op_name(op) for op in ops if _is_lowered(op)}
+
+    def calls(self, node: Node) -> bool:
+        """Whether ``node`` itself calls one of the ops."""
+        if not isinstance(node.target, core.OpOverload):
+            return node_name(node) in self._any_names
+        return node.target in self._overloads or node_name(node) in self._names
+
+    def lowered_call(self, node: Node) -> str | None:
+        """The name of the torch-level call of one of the ops that an ATen node is a part of."""
+        stack = node.meta.get("source_fn_stack")
+        if not stack or "example_value" in node.meta or "fwd_nn_module_stack" in node.meta:
+            return None
+        name, op = stack[-1]
+        return str(name) if op_name(op) in self._lowered else None
+
+
+def _is_lowered(op: Any) -> bool:
+    """Whether ``op`` may be gone from an ATen graph, as all but ATen's own kernels may."""
+    if isinstance(op, core.OpOverloadPacket):
+        return any(_is_lowered(getattr(op, name)) for name in op.overloads() if name != "Dimname")
+    return not isinstance(op, core.OpOverload) or bool(op._can_decompose())
+
+
+def check_modules(owner: str, modules: Sequence[Any]) -> None:
+    """Refuse what cannot name a module."""
+    for module in modules or [None]:
+        if not isinstance(module, str) and not (
+            isinstance(module, type) and issubclass(module, torch.nn.Module)
+        ):
+            got = f"an instance of {type(module).__name__}" if modules else "none"
+            raise QuiltError(
+                f"{owner} takes module classes, their names, or paths such as 'layers.*.mlp', "
+                f"and got {got}."
+            )
+
+
+def module_call(node: Node, modules: Sequence[ModuleChoice]) -> ModuleCall | None:
+    """The innermost call of one of ``modules`` that ``node`` ran in."""
+    calls = reversed(modules_of(node))
+    return next((call for call in calls if any(_is(call, each) for each in modules)), None)
+
+
+def _is(call: ModuleCall, module: ModuleChoice) -> bool:
+    if isinstance(module, type):
+        if isinstance(call.type, str):
+            return call.type == dotted_name(module)
+        return issubclass(call.type, module)
+    # A star stays within one level, and a path may leave out its first levels.
+    wanted, path = module.split("."), call.path.split(".")
+    tail = path[-len(wanted) :]
+    if module.partition(".")[0].isdigit():
+        tail = path  # or "0" would be the first of every list
+    return module == call.type_name or (
+        len(tail) == len(wanted) and all(map(fnmatch.fnmatchcase, tail, wanted))
+    )

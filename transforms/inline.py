@@ -1,0 +1,124 @@
+"""Write the torch calls that a function makes into a torch-level graph."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.overrides import TorchFunctionMode
+
+from torchquilt._compat import core, passes
+from torchquilt.regions.symbols import SYMBOLIC
+from torchquilt.transforms.naming import code_of
+from torchquilt.transforms.propagate import value_of
+
+_READS_MEMORY = ("data_ptr", "numpy", "__array__", "__dlpack__", "__dlpack_device__")
+
+
+class NeedsRealTensors(Exception):
+    """The function reads a tensor's memory, so it is not torch code."""
+
+
+class OneCall:
+    """A node's target that calls any callable. Autograd traces through it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        name = getattr(function, "__name__", "")
+        self.__name__ = name if name.isidentifier() else "replacement"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return code_of(self._function)
+
+
+def inline(
+    graph: Graph, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Add ``function(*args, **kwargs)`` where ``graph`` is inserting, and return its result.
+
+    Call it under ``faking``. The function runs on fake tensors, so it may branch on shapes. Its
+    calls become nodes, which later passes can match. If nodes cannot say what it does (it has a
+    backward of its own, changes a mode, or computes with symbolic sizes) it stays one node.
+    """
+    recorder = _Recorder(graph)
+    fake_args, fake_kwargs = torch.fx.map_arg((tuple(args), dict(kwargs)), recorder.know)
+    try:
+        with recorder:
+            value = function(*fake_args, **fake_kwargs)
+    except Exception:
+        recorder.erase()
+        raise
+    result = recorder.nodes_for(value) if isinstance(value, torch.Tensor) else None
+    if not recorder.faithful or not isinstance(result, Node):
+        recorder.erase()
+        result = graph.call_function(OneCall(function), tuple(args), dict(kwargs))
+        result.meta["example_value"] = value
+    return result
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.faithful = True
+        self._graph, self._modes = graph, _modes()
+        self._made: list[Node] = []
+        self._holders: dict[int, tuple[Node, Any]] = {}
+
+    def know(self, node: Node) -> Any:
+        value = value_of(node)
+        held = self._holders.get(id(value))
+        if isinstance(value, torch.Tensor) and held and held[0] is not node:
+            # x and x.contiguous() may be one traced object, and still two nodes.
+            value = value.view_as(value)
+        self._holders[id(value)] = node, value
+        return value
+
+    def nodes_for(self, tree: Any) -> Any:
+        def holder(value: Any) -> Any:
+            if id(value) in self._holders and isinstance(value, (torch.Tensor, *SYMBOLIC)):
+                return self._holders[id(value)][0]
+            self.faithful &= isinstance(value, torch.fx.node.base_types) and not isinstance(
+                value, (torch.Tensor, *SYMBOLIC)
+            ) or value is None or value is ...
+            return value
+
+        return torch.fx.node.map_aggregate(tree, holder)
+
+    def erase(self) -> None:
+        while self._made:
+            self._graph.erase_node(self._made.pop())
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name in _READS_MEMORY:
+            raise NeedsRealTensors(name)
+        value = func(*args, **kwargs)
+        leaves = core.pytree.tree_leaves(value)
+        if value is not None and not any(map(torch.is_tensor, leaves)):
+            return value
+        self.faithful &= value is not None and name != "__get__" and _modes() == self._modes
+        node_args, node_kwargs = self.nodes_for((tuple(args), kwargs))
+        if self.faithful:
+            is_method = getattr(torch.Tensor, name, None) is func
+            kind, target = ("call_method", name) if is_method else ("call_function", func)
+            node = self._add(kind, target, node_args, node_kwargs, value)
+            for index, item in enumerate(value if isinstance(value, tuple | list) else ()):
+                self._add("call_function", operator.getitem, (node, index), {}, item)
+        return value
+
+    def _add(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+        node = self._graph.create_node(kind, target, args, kwargs)
+        node.meta["example_value"] = value
+        self._holders[id(value)] = node, value
+        self._made.append(node)
+        return node
+
+
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), passes.is_any_autocast_enabled()
