@@ -147,7 +147,9 @@ def register(plugin: P, name: str | None = None) -> P:
     if name == hookspecs.PROJECT:
         raise QuiltError(f"{name!r} is the name of the built-in passes. Give another name.")
     PLUGINS.infos()
-    module = plugin.__name__ if isinstance(plugin, types.ModuleType) else _defined(plugin).__module__
+    module = (
+        plugin.__name__ if isinstance(plugin, types.ModuleType) else _defined(plugin).__module__
+    )
     PLUGINS.add(plugin, PluginInfo(name, origin=f"registered from {module}"))
     return plugin
 

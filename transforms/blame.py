@@ -46,7 +46,9 @@ def describe(transform: Transform) -> str:
         return f"{transform.name} (from torchquilt)"
     # An editable install lists no files, but it does list its entry points.
     entries = metadata.entry_points(group="torchquilt")
-    packages = [each.dist.name for each in entries if each.dist and each.module.split(".")[0] == top]
+    packages = [
+        each.dist.name for each in entries if each.dist and each.module.split(".")[0] == top
+    ]
     packages = packages or list(metadata.packages_distributions().get(top, ()))
     return f"{transform.name} (from {', '.join(dict.fromkeys([*packages[:1], module]))})"
 

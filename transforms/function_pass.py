@@ -59,7 +59,11 @@ class FunctionPass(Transform):
 def transform(function: Callable[..., Program], /) -> FunctionPass: ...
 @overload
 def transform(
-    stage: Stage = ..., *, runs_after: Others = ..., runs_before: Others = ..., requires: Others = ...
+    stage: Stage = ...,
+    *,
+    runs_after: Others = ...,
+    runs_before: Others = ...,
+    requires: Others = ...,
 ) -> Callable[[Callable[..., Program]], FunctionPass]: ...
 def transform(  # type: ignore[misc]
     stage: Any = Stage.REWRITE,

@@ -81,9 +81,12 @@ class _Recorder(TorchFunctionMode):
         def holder(value: Any) -> Any:
             if id(value) in self._holders and isinstance(value, (torch.Tensor, *SYMBOLIC)):
                 return self._holders[id(value)][0]
-            self.faithful &= isinstance(value, torch.fx.node.base_types) and not isinstance(
-                value, (torch.Tensor, *SYMBOLIC)
-            ) or value is None or value is ...
+            self.faithful &= (
+                (isinstance(value, torch.fx.node.base_types)
+                and not isinstance(value, (torch.Tensor, *SYMBOLIC)))
+                or value is None
+                or value is ...
+            )
             return value
 
         return torch.fx.node.map_aggregate(tree, holder)

@@ -49,10 +49,16 @@ class Kernel:
     def _shapes(self, args: Any, kwargs: Any) -> Any:
         leaves = _leaves((args, kwargs))
         with torch.no_grad():
-            if any(type(leaf) not in (torch.Tensor, torch.nn.Parameter) for leaf in leaves if torch.is_tensor(leaf)):
+            if any(
+                type(leaf) not in (torch.Tensor, torch.nn.Parameter)
+                for leaf in leaves
+                if torch.is_tensor(leaf)
+            ):
                 return self.like(*args, **kwargs)
             with core.FakeTensorMode() as mode:
-                args, kwargs = core.pytree.tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+                args, kwargs = core.pytree.tree_map_only(
+                    torch.Tensor, mode.from_tensor, (args, kwargs)
+                )
                 return self.like(*args, **kwargs)
 
     def as_code(self) -> str:
@@ -189,7 +195,9 @@ def _real(call: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> l
             )
         # Compilers take an op's results for fresh, contiguous memory of their own.
         shared = any(core.is_alias_of(value, other) for other in (*tensors, *made))
-        made.append(value.clone(memory_format=torch.contiguous_format) if shared else value.contiguous())
+        made.append(
+            value.clone(memory_format=torch.contiguous_format) if shared else value.contiguous()
+        )
     return made
 
 

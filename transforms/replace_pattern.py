@@ -150,19 +150,23 @@ class _OpPattern:
         given, order = call.given(), list(call.arguments)
         # What has no default goes by position, as do as many more as the replacement requires.
         names = [each.name for each in self._parameters or ()]
-        positional = [
-            each for each in self._parameters or () if each.kind is not each.KEYWORD_ONLY
-        ]
+        positional = [each for each in self._parameters or () if each.kind is not each.KEYWORD_ONLY]
         required = sum(each.default is each.empty for each in positional)
         count = sum(key not in call.defaults for key in order)
-        while count < min(required, len(order)) and positional[count].name not in order[count + 1 :]:
+        while (
+            count < min(required, len(order)) and positional[count].name not in order[count + 1 :]
+        ):
             count += 1
         args = tuple(call.arguments[key] for key in order[:count])
         needed = {each.name for each in self._parameters or () if each.default is each.empty}
         kwargs = {key: call.arguments[key] for key in order[count:] if key in {*given, *needed}}
         if self._parameters is not None:
             for key in [key for key in kwargs if key not in names]:
-                if order.index(key) != len(args) or len(args) >= len(positional) or not isinstance(kwargs[key], Node):
+                if (
+                    order.index(key) != len(args)
+                    or len(args) >= len(positional)
+                    or not isinstance(kwargs[key], Node)
+                ):
                     reason = f"it has {key}={kwargs[key]!r}, which the replacement does not take"
                     raise Mismatch(reason, root, 1)
                 args += (kwargs.pop(key),)

@@ -35,7 +35,8 @@ class SplitAt(PatternTransform):
         chosen, nodes = OpChoice(self.ops), list(program.graph_module.graph.nodes)
         first_of_call: dict[Node, Node] = {}
         for node in filter(node_name, nodes):
-            if call := chosen.lowered_call(node):
+            # A backward holds only scraps of the forward's calls, which it computes again.
+            if program.direction != "bwd" and (call := chosen.lowered_call(node)):
                 continues = node.prev in first_of_call and chosen.lowered_call(node.prev) == call
                 first_of_call[node] = first_of_call[node.prev] if continues else node
             elif chosen.calls(node):

@@ -68,7 +68,9 @@ def adopt(program: Program, result: Program, before: Snapshot) -> None:
                     node._dynamo_source = old._dynamo_source
             elif (old := was.get(node.name)) and old.target == node.target:
                 node.meta = {**node.meta, **old.meta}
-        before.placeholders = inputs if len(inputs) == len(before.placeholders) else [*pairs.values()]
+        before.placeholders = (
+            inputs if len(inputs) == len(before.placeholders) else [*pairs.values()]
+        )
         graph.owning_module = before.module
         before.module._graph = graph  # the public setter would compile it before it is checked
     if result is not program and any("callable" in vars(each) for each in result.steps):
