@@ -56,7 +56,7 @@ def loops(nodes: Sequence[Node]) -> Iterator[list[Sequence[Node]]]:
 
 
 def _likely_periods(tokens: Sequence[int]) -> list[int]:
-    """The distances at which ops, and short windows of ops, come again: the widest-reaching first."""
+    """The distances at which ops and short windows of ops recur, the widest-reaching first."""
     counts: Counter[int] = Counter()
     windows = zip(*(tokens[i:] for i in range(_WINDOW)), strict=False)
     sequences: tuple[Any, ...] = (tokens, windows)

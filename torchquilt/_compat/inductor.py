@@ -21,6 +21,7 @@ _find = lazy_names(
         "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
         "config": "torch._inductor.config",
         "constrain_to_fx_strides": "torch._inductor.lowering:constrain_to_fx_strides",
+        "cpp_codegen": "torch._inductor.codegen.cpp",
         "decompositions": "torch._inductor.decomposition:select_decomp_table",
         "default_cache_dir": "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
         "extern_kernels": "torch._inductor.select_algorithm:extern_kernels",

@@ -1,4 +1,4 @@
-"""Compile a program's distinct regions: each is built in the background while the next is lowered."""
+"""Compile distinct regions: each is built in the background while the next is lowered."""
 
 import os
 import sys

@@ -15,6 +15,7 @@ from torchquilt._compat import inductor
 from torchquilt.regions.effects import is_random
 from torchquilt.regions.region import Region
 from torchquilt.transforms.inductor.code import SUPPLIED
+from torchquilt.transforms.inductor.shortcuts import shortcuts
 from torchquilt.transforms.inductor.source import Sources, split
 from torchquilt.transforms.inductor.tracing import alone, draws, settings_for
 
@@ -38,6 +39,7 @@ def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str
         **settings_for(region, options),
     }
     with (
+        shortcuts(),
         alone(region, settings) as (mode, inputs),
         inductor.V.set_fake_mode(mode),
         inductor.lazy_graph_modules(True),
