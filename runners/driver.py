@@ -1,10 +1,20 @@
 """The seam between the runner's policy and a device."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from torchquilt.errors import QuiltError
+
+#: Held while recording. CUDA allows one capture at a time in a process.
+RECORDING = threading.RLock()
+
+
+class DeviceUnusable(QuiltError):
+    """A failed recording has left the device in a state in which a fallback could be wrong."""
 
 
 class Recording(ABC):
@@ -31,6 +41,12 @@ class Recording(ABC):
 class GraphDriver(ABC):
     """Records and replays on one kind of device. All the policy is the runner's."""
 
+    #: Whether a recording's outputs may lie where an older recording of its pool keeps
+    #: intermediates, so that replaying the older one destroys them.
+    outputs_in_pool = False
+    #: Whether a thread must itself have run a callable before it may record it.
+    warms_up_per_thread = False
+
     def new_pool(self, device: torch.device) -> Any:
         """Memory that recordings can share for their intermediates, if they never run at once."""
         return None
@@ -38,6 +54,13 @@ class GraphDriver(ABC):
     def is_capturing(self, device: torch.device) -> bool:
         """Whether the caller is recording a graph of its own, which our work must go into."""
         return False
+
+    def follow(self, device: torch.device, earlier: Any) -> Any:
+        """Make the caller's next work wait for the queue ``earlier``; return the caller's queue.
+
+        ``earlier`` is None or a former result. A device that has no queues does nothing.
+        """
+        return None
 
     def warm_up(
         self, function: Callable[..., Sequence[Any]], args: Sequence[Any], device: torch.device
@@ -53,4 +76,7 @@ class GraphDriver(ABC):
         device: torch.device,
         pool: Any,
     ) -> Recording:
-        """Record ``function(*args)``. Changes no input and no random state; replay does that."""
+        """Record ``function(*args)``. Changes no input and no random state; replay does that.
+
+        After any exception but ``DeviceUnusable``, the runner calls ``function`` uncaptured.
+        """

@@ -1,14 +1,187 @@
 """The pass that captures regions and replays them."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch.fx import Node
+
+from torchquilt.errors import QuiltError
+from torchquilt.regions.display import Table
+from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
+from torchquilt.regions.region import Region, RegionCallable
+from torchquilt.regions.scope import Scope
+from torchquilt.runners import cuts
+from torchquilt.runners.capture import Capture, CaptureKey
+from torchquilt.runners.session import Session, drivers_of, refuse_unknown
+from torchquilt.runners.site import Site
+from torchquilt.runners.verdicts import why_not
 from torchquilt.transforms.transform import Stage, Transform
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CUDAGraphRunner(Transform):
+    """Captures each run of capturable regions once per kind of input, and replays it.
+
+    The first call with new shapes runs plain, the second captures, and the rest replay: as a CUDA
+    graph on a GPU, and as a recorded list of kernels on the CPU. Subclasses may override
+    ``can_capture``, ``static_buffer`` and ``capture``.
+
+    Args:
+        share_pool: whether a model's captures share the memory for their intermediates.
+        max_captures: the most captures that a model keeps. The least recently used goes first.
+        static: inputs to use in place. A name also covers what it holds, and ``*`` is any text.
+        copied: inputs to copy into a buffer on every call.
+        outputs: ``"view"`` returns the capture's own memory, which its next replay overwrites.
+        strict: make every fallback an error.
+        check: run each region uncaptured beside its replay, and raise if they differ.
+    """
+
     stage = Stage.WRAP
 
+    share_pool: bool = True
+    max_captures: int = 128
+    static: Sequence[str] = ()
+    copied: Sequence[str] = ()
+    outputs: Literal["copy", "view"] = "copy"
+    strict: bool = False
+    check: bool = False
+
+    def __post_init__(self) -> None:
+        for option in ("static", "copied"):
+            object.__setattr__(self, option, _names(option, getattr(self, option)))
+        if both := sorted(set(self.static) & set(self.copied)):
+            raise QuiltError(f"{both[0]!r} is in both static= and copied=. Keep it in one.")
+        if self.outputs not in ("copy", "view"):
+            raise QuiltError(f'outputs= must be "copy" or "view", not {self.outputs!r}.')
+        if type(self.max_captures) is not int or self.max_captures < 1:
+            raise QuiltError(
+                f"max_captures= must be a whole number of at least 1, not {self.max_captures!r}. "
+                "To capture nothing, leave the runner out."
+            )
+
+    def can_capture(self, node: Node) -> bool:
+        """Whether a capture may hold this ATen node. The graph is cut around the others."""
+        return why_not(node) is None
+
+    def static_buffer(self, port: Port, tensor: torch.Tensor) -> torch.Tensor:
+        """The buffer that a copied input goes into, with its shape, strides, dtype and device."""
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+    def capture(
+        self, region: Region, args: Sequence[Any], static_mask: Sequence[bool]
+    ) -> Capture | None:
+        """Record ``region`` for ``args``, without running it. None makes such calls run plain."""
+        for session in self._sessions():
+            if (site := session.sites.get(region.name)) and site.region is region:
+                with session.cache.lock:
+                    return site.recorder.build(tuple(args), static_mask, self.static_buffer)
+        raise QuiltError(f"{region.name} is not a region of this runner. See runner.regions.")
+
+    @property
+    def regions(self) -> Mapping[str, Region]:
+        """The capturable regions, by name."""
+        return self._table("runner.regions", lambda site: site.region)
+
+    @property
+    def callables(self) -> Mapping[str, RegionCallable]:
+        """For each capturable region, what captures and replays it when given its inputs."""
+        return self._table("runner.callables", lambda site: site)
+
+    @property
+    def static_masks(self) -> Mapping[str, tuple[bool, ...]]:
+        """For each capturable region, whether each input is used in place or copied in."""
+        return self._table(
+            "runner.static_masks", lambda site: tuple(bool(p.static) for p in site.region.inputs)
+        )
+
+    @property
+    def cache(self) -> Mapping[CaptureKey, Capture]:
+        """The captures that are alive, oldest first."""
+
+        def read() -> dict[CaptureKey, Capture]:
+            slots = (slot for session in self._sessions() for slot in list(session.cache.slots))
+            return {slot.capture.key: slot.capture for slot in slots}
+
+        return Table("runner.cache", read)
+
+    def clear(self) -> None:
+        """Drop all captures and free their memory. Later calls warm up and capture again."""
+        for session in self._sessions():
+            session.clear()
+
+    def cut(self, program: Program) -> None:
+        """Cut around what cannot be captured, and give each region its verdict."""
+        observers = program.scope.observers
+
+        def veto(node: Node) -> str | None:
+            if not self.can_capture(node):
+                return why_not(node) or f"{self.name}.can_capture refused {node.target}"
+            return next(filter(None, (each.capture_veto(node) for each in observers)), None)
+
+        cuts.cut(program, veto, drivers_of(program.scope))
+
     def apply(self, program: Program) -> Program:
+        """Make the capturable regions of ``program`` replay."""
+        if any(cuts.VERDICT not in region.data for region in program.regions.values()):
+            self.cut(program)
+        state = program.scope.state
+        if Session not in state:
+            state[Session] = Session(self, program.scope, self._numbers)
+            self._known[:] = map(weakref.ref, [*self._sessions(), state[Session]])
+        twice = any(isinstance(step.callable, Site) for step in program.steps)
+        if twice or state[Session].runner is not self:
+            raise QuiltError("The list of transforms has two runners. Keep one of them.")
+        state[Session].wrap(program)
         return program
+
+    def check_call(self, scope: Scope) -> None:
+        """After a call that traced: refuse a name in ``static`` or ``copied`` that no input has."""
+        if session := scope.state.get(Session):
+            session.names_checked = True
+            names = {name for each in self._sessions() for name in each.names}
+            refuse_unknown("static=", self.static, names)
+            refuse_unknown("copied=", self.copied, names)
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that build an equal runner, as values that JSON can hold."""
+        return {**super().options(), "static": list(self.static), "copied": list(self.copied)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_known", "_numbers")}
+
+    @cached_property
+    def _known(self) -> list[weakref.ref[Session]]:
+        return []
+
+    @cached_property
+    def _numbers(self) -> itertools.count[int]:
+        return itertools.count()
+
+    def _sessions(self) -> list[Session]:
+        """The models that use this runner and are still alive, oldest first."""
+        sessions = (reference() for reference in list(self._known))
+        return [session for session in sessions if session and not session.cache.closed]
+
+    def _table(self, title: str, read: Callable[[Site], Any]) -> Table[str, Any]:
+        """Where two models have a region of one name, the later model's is shown."""
+
+        def rows() -> dict[str, Any]:
+            sites = (site for each in self._sessions() for site in list(each.sites.values()))
+            return {site.region.name: read(site) for site in sites if not site.region.parts}
+
+        return Table(title, rows)
+
+
+def _names(option: str, given: Any) -> tuple[str, ...]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if isinstance(given, torch.Tensor) or not all(isinstance(n, str) and n for n in names):
+        raise QuiltError(f'{option}= takes the names of inputs, such as {option}=["x"].')
+    return tuple(sorted(names) if isinstance(given, set | frozenset) else names)

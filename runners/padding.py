@@ -1,0 +1,227 @@
+"""Pad a graph's inputs up to a bucket and slice its results, by a plan that JSON can hold."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchquilt._compat import capture as private
+from torchquilt._compat import core
+from torchquilt.errors import QuiltError
+from torchquilt.regions.port import NAME
+from torchquilt.regions.program import Program
+from torchquilt.regions.scope import Scope
+from torchquilt.regions.source import source_of
+from torchquilt.regions.symbols import SYMBOLIC, symbols_of
+
+#: Ops for which zeros are not neutral, so that padding along what they reduce changes the result.
+_AVERAGES = ("mean", "nanmean", "var", "std", "var_mean", "std_mean", "median", "prod")
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def _text(size: Any) -> str:
+    """A size or a condition on sizes, as a Python expression."""
+    return str(private.PythonPrinter().doprint(size.node.expr if hasattr(size, "node") else size))
+
+
+def padding_plan(
+    traced: Program, dims: Mapping[str, int], values: Mapping[str, float]
+) -> dict[str, Any]:
+    """Which inputs to pad and which results to slice; or, as ``refusal``, why none may be."""
+    named = {node.meta.get(NAME, node.name): node for node in traced.placeholders}
+    plan: dict[str, Any] = {"names": list(named), "inputs": [], "refusal": None}
+    sizes = [_size(name, _value(named[name]), dim) for name, dim in dims.items() if name in named]
+    dynamic = [size for size in sizes if symbols_of(size)]
+    if not dynamic:
+        # Dynamo gives the sizes 0 and 1 graphs of their own, and those need no padding.
+        if any(int(size) > 1 for size in sizes):
+            plan["refusal"] = "its size was traced as a constant; pass dynamic=True if it may vary"
+        return plan
+    padded = {size.node.expr for size in dynamic}
+    if not all(size.is_Symbol for size in padded):
+        return {**plan, "refusal": "its size is tied to the size of another dimension"}
+    plan["refusal"] = next(_refusals(traced, padded), None)
+    plan["padded"] = sorted(map(str, padded))
+    plan["numbers"] = {
+        str(i): _text(value)
+        for i, value in enumerate(map(_value, traced.placeholders))
+        if isinstance(value, SYMBOLIC) and padded.intersection(symbols_of(value))
+    }
+    plan["symbols"] = _symbols(traced.placeholders)
+    plan["guards"] = _guards(dynamic[0].node.shape_env, padded, plan["symbols"])
+    for i, node in enumerate(traced.placeholders):
+        if isinstance(value := _value(node), Tensor) and padded.intersection(symbols_of(value)):
+            fill = values.get(node.meta.get(NAME, node.name), 0)
+            shape, strides = list(map(_text, value.shape)), list(map(_text, value.stride()))
+            plan["inputs"].append([i, shape, strides, fill])
+    plan["results"] = [
+        [i, list(map(_text, value.shape)), _order(value)]
+        if isinstance(value, Tensor)
+        else [i, _text(value), None]
+        for i, value in enumerate(map(_value, traced.results))
+        if padded.intersection(symbols_of(value))
+    ]
+    return plan
+
+
+def _size(name: str, value: Any, dim: int) -> Any:
+    if not isinstance(value, Tensor):
+        raise QuiltError(f"Buckets can pad only tensors, and {name} is not one.")
+    if not -value.dim() <= dim < value.dim():
+        raise QuiltError(f"Buckets has dim={dim}, but {name} has {value.dim()} dimensions.")
+    return value.shape[dim]
+
+
+def _symbols(placeholders: Sequence[Node]) -> dict[str, list[Any]]:
+    """Where a call shows each symbol: an input's position, and its dimension if it is a tensor."""
+    found: dict[str, list[Any]] = {}
+    for i, value in enumerate(map(_value, placeholders)):
+        for dim, size in enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                found.setdefault(str(size.node.expr), [i, dim])
+    return found
+
+
+def _guards(shape_env: Any, padded: set[Any], known: Mapping[str, Any]) -> list[str]:
+    """What the trace assumed of the padded sizes. Dynamo checks it of the unpadded ones only."""
+    conditions = [shape_env.replace(guard.expr) for guard in shape_env.guards]
+    for symbol in padded:
+        bounds = shape_env.var_to_range[symbol]
+        conditions += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+    return [
+        _text(condition) if set(map(str, condition.free_symbols)) <= set(known) else "False"
+        for condition in conditions
+        if padded & condition.free_symbols
+    ]
+
+
+def _order(value: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in value.stride()]
+    return sorted(range(value.dim()), key=lambda dim: -(strides[dim] or 0))
+
+
+def _refusals(traced: Program, padded: set[Any]) -> Iterator[str]:
+    """The ways in which padding would show in a result, as far as the graph gives them away."""
+
+    def dims(value: Any) -> list[int]:
+        shape = value.shape if isinstance(value, Tensor) else ()
+        return [dim for dim, size in enumerate(shape) if padded.intersection(symbols_of(size))]
+
+    results = [value for value in map(_value, traced.results) if isinstance(value, Tensor)]
+    for node in traced.placeholders:
+        if dims(value := _value(node)):
+            name = node.meta.get(NAME, node.name)
+            if value._version or any(core.is_alias_of(value, result) for result in results):
+                yield f"the graph changes {name} in place or returns a view of it"
+    for value in [*results, *map(_value, traced.placeholders)]:
+        if any(value.shape[dim].node.expr not in padded for dim in dims(value)):
+            yield f"a tensor has the shape {list(value.shape)}, in which padding cannot be told apart"
+    for node in traced.graph_module.graph.nodes:
+        given = dims(_value(node.args[0])) if node.op.startswith("call") and node.args else []
+        op, result = getattr(node.target, "__name__", node.target), _value(node)
+        result = result[0] if isinstance(result, tuple) and result else result
+        if given and _sees_padding(op, node, len(dims(result)) < len(given), given):
+            yield f"{op} at {source_of(node)} would take the padding into account"
+
+
+def _sees_padding(op: Any, node: Node, reduces: bool, dims: Sequence[int]) -> bool:
+    def argument(position: int, name: str) -> Any:
+        return node.args[position] if len(node.args) > position else node.kwargs.get(name)
+
+    if op == "batch_norm":
+        return bool(argument(5, "training"))
+    if op != "getitem":
+        return reduces and op in _AVERAGES
+    index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    items: list[Any] = [item for item in index if item is not None]
+    if Ellipsis in items:
+        at, missing = items.index(Ellipsis), _value(node.args[0]).dim() - len(items) + 1
+        items[at : at + 1] = [None] * missing
+    starts = (getattr(items[dim], "start", items[dim]) for dim in dims if dim < len(items))
+    return any(isinstance(start, int) and start < 0 for start in starts)
+
+
+class Padded:
+    """Calls a graph at the size of a bucket. Every call pads afresh, so no old row is left."""
+
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        plan: Mapping[str, Any],
+        sizes: Sequence[int],
+        name: str,
+        scope: Scope,
+    ) -> None:
+        self._run, self._plan, self._sizes = run, plan, sizes
+        self._name, self._scope = name, scope
+        self._symbols = plan.get("symbols", {})
+        self._steps = functools.lru_cache(maxsize=4096)(self._work_out)
+
+    def __call__(self, *args: Any) -> Any:
+        places = self._symbols.values()
+        steps = self._steps(*(args[i] if d is None else args[i].shape[d] for i, d in places))
+        if isinstance(steps, str):
+            self._scope.fall_back(self._name, f"Buckets did not pad it: {steps}")
+        if isinstance(steps, str | None):
+            return self._run(*args)
+        numbers, inputs, outputs = steps
+        given = [numbers.get(i, value) for i, value in enumerate(args)]
+        for i, shape, strides, fill in inputs:
+            given[i] = args[i].new_empty_strided(shape, strides).fill_(fill)
+            given[i][tuple(map(slice, args[i].shape))].copy_(args[i])
+        results = list(self._run(*given))
+        for i, real, order in outputs:
+            results[i] = real if order is None else _slice(results[i], real, order)
+        return results
+
+    def _work_out(self, *values: int) -> Any:
+        """What to pad and slice for these sizes; None if nothing; or why it cannot be done."""
+        plan, real = self._plan, dict(zip(self._symbols, values, strict=True))
+        if plan["refusal"]:
+            return plan["refusal"]
+        if any(real[symbol] > self._sizes[-1] for symbol in plan["padded"]):
+            return f"it is larger than the largest size, {self._sizes[-1]}"
+        grown = {s: min(size for size in self._sizes if size >= real[s]) for s in plan["padded"]}
+        if (grown := {**real, **grown}) == real:
+            return None
+        if not all(_evaluate(plan["guards"], grown)):
+            return "the model takes another path, or fails, at the padded size"
+        inputs = [
+            (i, _evaluate(shape, grown), _evaluate(strides, grown), fill)
+            for i, shape, strides, fill in plan["inputs"]
+        ]
+        if not all(_has_room(shape, strides) for _, shape, strides, _ in inputs):
+            return "an input's strides leave no room for padding; make it contiguous"
+        numbers = {int(i): _evaluate(text, grown) for i, text in plan["numbers"].items()}
+        return numbers, inputs, [(i, _evaluate(e, real), o) for i, e, o in plan["results"]]
+
+
+def _evaluate(expression: Any, symbols: Mapping[str, int]) -> Any:
+    """The value of a traced size, condition, or list of them. They hold no text of the user's."""
+    if isinstance(expression, list):
+        return [_evaluate(item, symbols) for item in expression]
+    return eval(expression, {**private.SIZE_FUNCTIONS, **symbols})
+
+
+def _has_room(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
+def _slice(result: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
+    """The real part of ``result``, as dense as it would have been without padding."""
+    part = result[tuple(map(slice, shape))].permute(order).contiguous()
+    return part.permute([order.index(dim) for dim in range(len(order))])

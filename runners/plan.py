@@ -1,0 +1,167 @@
+"""Decide, before any call, how each value enters and leaves a capture."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from torchquilt.regions.effects import memory_of
+from torchquilt.regions.port import NAME, ORIGIN, Origin, Port
+from torchquilt.regions.program import Program
+from torchquilt.regions.region import Region
+from torchquilt.runners.cuts import VERDICT
+
+
+class Way(enum.Enum):
+    """How an input reaches a capture."""
+
+    #: Frozen into the recording, so each value has a capture of its own.
+    NUMBER = enum.auto()
+    #: Copied into a buffer on every call.
+    COPIED = enum.auto()
+    #: The user's memory, used in place for as long as it stays where it is.
+    RESIDENT = enum.auto()
+    #: Used in place whenever it is memory that another capture lends or holds.
+    LINKED = enum.auto()
+
+
+class Exit(enum.Enum):
+    """How an output leaves a capture."""
+
+    COPY = enum.auto()
+    #: Without a copy. The capture does not replay again until nobody holds it.
+    LEND = enum.auto()
+    #: Without a copy, and the next replay overwrites it.
+    VIEW = enum.auto()
+
+
+class Entry(NamedTuple):
+    """An input's way in, and the reason for it."""
+
+    way: Way
+    reason: str
+
+    @property
+    def static(self) -> bool:
+        """Whether the input is expected to be used in place."""
+        return self.way in (Way.RESIDENT, Way.LINKED)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An entry for each input of a region, and an exit for each output."""
+
+    device: torch.device
+    entries: tuple[Entry, ...]
+    exits: tuple[Exit, ...]
+
+    def inputs(self, way: Way) -> list[int]:
+        """The positions of the inputs that come in this way."""
+        return [i for i, entry in enumerate(self.entries) if entry.way is way]
+
+
+NAMED_STATIC = Entry(Way.RESIDENT, "named in static=")
+_SAVED = Entry(Way.LINKED, "saved by the forward's capture")
+_FROM_PLAIN = Entry(Way.COPIED, "made anew on each call by a region that runs plain")
+
+
+def is_named(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern is ``name``, or a container or module that holds it. ``*`` is any text."""
+    return any(
+        re.match(re.escape(pattern).replace(r"\*", ".*") + r"($|[.\[])", name)
+        for pattern in patterns
+    )
+
+
+class Planner:
+    """Plans the regions of one program. It reads no traced values, which a loaded one lacks."""
+
+    def __init__(
+        self,
+        program: Program,
+        static: Sequence[str],
+        copied: Sequence[str],
+        views: bool,
+        saved: Mapping[str, Entry],
+    ) -> None:
+        self._static, self._copied, self._saved = static, copied, saved
+        # Autograd keeps a gradient as .grad and adds to it later, so it is never a view.
+        self._views = views and program.direction != "bwd"
+        results, split = program.results, len(program.results) - program.saved_outputs
+        self._kept = [node for node in results[split:] if isinstance(node, Node)]
+        self._kept_memory = set(map(memory_of, self._kept))
+        self._returned = {memory_of(node) for node in results[:split] if isinstance(node, Node)}
+        regions = program.regions.values()
+        self._home = {node: region for region in regions for node in region.nodes}
+        ports = (port for region in regions for port in region.inputs)
+        self._written = {memory_of(port.node) for port in ports if port.mutated and port.node}
+        self._state = {_container(node) for node in self._written} - {None}
+
+    def plan(self, region: Region, device: torch.device) -> Plan:
+        """The plan for capturing ``region`` on ``device``."""
+        entries = tuple(self._entry(port, device) for port in region.inputs)
+        return Plan(device, entries, tuple(map(self._exit, region.outputs)))
+
+    def for_backward(self) -> dict[str, Entry]:
+        """How each value that this forward saves will reach the backward, by its wire."""
+        entries = {node.name: self._by_memory(memory_of(node)) for node in self._kept}
+        return {wire: _SAVED if entry.static else entry for wire, entry in entries.items()}
+
+    def _entry(self, port: Port, device: torch.device) -> Entry:
+        if not port.is_tensor or (port.device != device and not port.shape):
+            return Entry(Way.NUMBER, "a number: each value has a capture of its own")
+        assert port.node is not None
+        return self._by_name(port.name) or self._by_memory(memory_of(port.node))
+
+    def _by_name(self, name: str) -> Entry | None:
+        """The user's choice. Of two names that both match, the longer is the more exact."""
+        static, copied = (
+            max((len(pattern) for pattern in patterns if is_named(name, [pattern])), default=0)
+            for patterns in (self._static, self._copied)
+        )
+        if copied > static:
+            return Entry(Way.COPIED, "named in copied=")
+        return NAMED_STATIC if static else None
+
+    def _by_memory(self, node: Node) -> Entry:
+        if maker := self._home.get(node):
+            if not maker.data[VERDICT]["captured"]:
+                return _FROM_PLAIN
+            if node in self._returned:
+                return Entry(Way.COPIED, "also a result, so the caller owns it")
+            return Entry(Way.LINKED, f"an output of the capture of {maker.name}")
+        if chosen := self._by_name(node.meta.get(NAME, node.name)):
+            return chosen
+        match node.meta.get(ORIGIN, Origin.ARGUMENT):
+            case Origin.PARAMETER | Origin.BUFFER as origin:
+                return Entry(Way.RESIDENT, f"a {origin}")
+            case Origin.SAVED:
+                return self._saved.get(node.name, _SAVED)
+            case Origin.GRADIENT:
+                return Entry(Way.COPIED, "a gradient, which autograd makes anew on each call")
+        if node in self._written:
+            return Entry(Way.RESIDENT, "an argument that the graph updates in place")
+        if _container(node) in self._state:
+            return Entry(Way.RESIDENT, f"part of {_container(node)}, which the graph updates")
+        return Entry(Way.COPIED, "an argument, which may be another tensor on each call")
+
+    def _exit(self, port: Port) -> Exit:
+        assert port.node is not None
+        memory = memory_of(port.node)
+        if memory not in self._returned:
+            return Exit.LEND
+        return Exit.VIEW if self._views and memory not in self._kept_memory else Exit.COPY
+
+
+def _container(node: Node) -> str | None:
+    """The object that an argument is an attribute of, such as a key-value cache."""
+    if node.op != "placeholder" or node.meta.get(ORIGIN, Origin.ARGUMENT) != Origin.ARGUMENT:
+        return None
+    found = re.match(r"(\w+)\.", node.meta.get(NAME, ""))
+    return found[1] if found else None

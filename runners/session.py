@@ -1,0 +1,190 @@
+"""What one runner keeps for one compiled model: its sites, its cache and its port reasons."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from torchquilt.errors import QuiltError
+from torchquilt.regions.link import join
+from torchquilt.regions.port import NAME
+from torchquilt.regions.program import Program
+from torchquilt.regions.region import Region
+from torchquilt.regions.scope import Observer, Scope, log
+from torchquilt.runners import cuts
+from torchquilt.runners.cache import Cache, Slot
+from torchquilt.runners.capture import Capture
+from torchquilt.runners.driver import GraphDriver
+from torchquilt.runners.plan import NAMED_STATIC, Entry, Planner, is_named
+from torchquilt.runners.site import Site
+
+_RESTLESS = "it keeps moving to new addresses, so it is copied"
+_LOOSE = "no capture held it on this call, so it is copied"
+
+
+class Runner(Protocol):
+    """What a session needs of ``CUDAGraphRunner``, which is a layer above."""
+
+    def options(self) -> dict[str, Any]: ...
+
+    def capture(
+        self, region: Region, args: Sequence[Any], static_mask: Sequence[bool]
+    ) -> Capture | None: ...
+
+    def check_call(self, scope: Scope) -> None: ...
+
+
+def _cpu() -> GraphDriver:
+    from torchquilt.runners.cpu.driver import CpuDriver
+
+    return CpuDriver()
+
+
+def _cuda() -> GraphDriver:
+    from torchquilt.runners.cuda import CudaDriver
+
+    return CudaDriver()
+
+
+def drivers_of(scope: Scope) -> dict[str, Callable[[], GraphDriver]]:
+    """What makes the driver for each type of device. A plugin's replaces ours."""
+    drivers: dict[str, Callable[[], GraphDriver]] = {"cpu": _cpu, "cuda": _cuda}
+    for observer in scope.observers:
+        drivers.update(observer.graph_drivers())
+    return drivers
+
+
+class Session(Observer):
+    """Lives in the model's scope, so that two models which share a runner share nothing else."""
+
+    def __init__(self, runner: Runner, scope: Scope, numbers: Iterator[int]) -> None:
+        self.runner, self.scope, self.next_number = runner, scope, numbers.__next__
+        self._options = options = runner.options()
+        self.share_pool: bool = options["share_pool"]
+        self.check: bool = options["check"]
+        self.cache = Cache(options["max_captures"], drivers_of(scope))
+        #: The site of every capturable region and of every joined run, by name.
+        self.sites: dict[str, Site] = {}
+        #: The names of all inputs seen so far, and whether the user's were checked against them.
+        self.names: set[str] = set()
+        self.names_checked = False
+        self._steps: set[Site] = set()
+        self._saved: dict[str, dict[str, Entry]] = {}
+        scope.strict |= options["strict"]
+        scope.observers.append(self)
+        scope.on_close(self.close)
+
+    def wrap(self, program: Program) -> None:
+        """Give each capturable region its site, and join the runs."""
+        regions, graph = list(program.regions.values()), program.name.partition(".")[0]
+        runs = cuts.runs(regions)
+        static, copied = self._options["static"], self._options["copied"]
+        views, saved = self._options["outputs"] == "view", self._saved.get(graph, {})
+        planner = Planner(program, static, copied, views, saved)
+        if program.direction == "fwd":
+            self._saved[graph] = planner.for_backward()
+        self.names.update(node.meta.get(NAME, node.name) for node in program.placeholders)
+        for port in (port for region in regions for port in region.inputs):
+            self.names.add(port.name)
+            port.static, port.reason = True, "the region runs plain, so nothing is copied"
+        steps: dict[Region, Region] = {}
+        for run in runs:
+            device = torch.device(next(filter(None, (r.data[cuts.VERDICT]["device"] for r in run))))
+            # Checking mode keeps regions apart, so that it can name the first that differs.
+            joined = [join(run)] if len(run) > 1 and not self.check else []
+            for region in (*run, *joined):
+                region.callable = site = Site(self, region, planner.plan(region, device))
+                self.sites[region.name] = site
+            for step in joined or run:
+                self._use(step)
+                steps.update(dict.fromkeys(step.parts, step))
+        program.steps = list(dict.fromkeys(steps.get(region, region) for region in regions))
+
+    def _use(self, step: Region) -> None:
+        """Make ``step`` the one whose calls the ports describe."""
+        site = self.sites[step.name]
+        self._steps.add(site)
+        for port in (port for part in step.parts for port in part.inputs):
+            port.static, port.reason = port.is_tensor, f"stays inside the capture of {step.name}"
+        self._describe(site, [(entry.static, entry.reason) for entry in site.plan.entries])
+
+    def after_transform(self, transform: Any, program: Program) -> None:
+        """Part a run again if a later pass has wrapped one of its regions, or it would not run."""
+        steps: list[Region] = []
+        for step in program.steps:
+            sites = [self.sites.get(region.name) for region in step.parts]
+            ours = step.name in self.sites and step.callable is self.sites[step.name]
+            if ours and sites != [region.callable for region in step.parts]:
+                steps += step.parts
+                for part in step.parts:
+                    self._use(part)
+            else:
+                steps.append(step)
+        program.steps = steps
+
+    def show(self, site: Site, slot: Slot) -> None:
+        """Make the ports say what the capture that now runs does."""
+        mask = slot.capture.static_mask
+        if site not in self._steps or mask == tuple(port.static for port in site.region.inputs):
+            return
+        unplanned = {**dict.fromkeys(slot.restless, _RESTLESS), **dict.fromkeys(slot.loose, _LOOSE)}
+        reasons = [
+            entry.reason if entry.static == mask[i] else unplanned.get(i, "chosen by capture()")
+            for i, entry in enumerate(site.plan.entries)
+        ]
+        self._describe(site, zip(mask, reasons, strict=True))
+        for i in slot.restless:
+            if site.plan.entries[i] == NAMED_STATIC:
+                name = site.region.inputs[i].name
+                self.scope.fall_back(site.region.name, f"{name} is in static=, but {_RESTLESS}")
+
+    def _describe(self, site: Site, states: Iterable[tuple[bool, str]]) -> None:
+        region = site.region
+        by_wire = dict(zip((port.wire for port in region.inputs), states, strict=True))
+        for port in (port for each in (region, *region.parts) for port in each.inputs):
+            port.static, port.reason = by_wire.get(port.wire, (port.static, port.reason))
+
+    def announce(self, capture: Capture) -> None:
+        """Count a new capture, and tell the observers."""
+        self.scope.stats.captures += 1
+        log.info("captured %s: %s", capture.key, capture.reason)
+        for observer in self.scope.observers:
+            observer.on_capture(capture)
+
+    def check_names_once(self) -> None:
+        """``torch.compile`` does not say when a call ends; by the first capture, one has."""
+        if not self.names_checked:
+            self.runner.check_call(self.scope)
+
+    def clear(self) -> None:
+        """Drop every capture, and what was learnt about shapes and addresses."""
+        with self.cache.lock:
+            if self.cache.busy:
+                raise QuiltError("clear() cannot run inside a replay. Call it between calls.")
+            self.cache.clear()
+            for site in self.sites.values():
+                site.forget()
+
+    def close(self) -> None:
+        """The model is gone. A backward that is still due runs plain."""
+        with self.cache.lock:
+            self.cache.closed = True
+            if not self.cache.busy:
+                self.cache.clear()
+
+
+def refuse_unknown(option: str, patterns: Iterable[str], names: set[str]) -> None:
+    """Raise for the first of ``patterns`` that names no input."""
+    for pattern in patterns:
+        if not any(is_named(name, [pattern]) for name in names):
+            holders = {name[: end.start()] for name in names for end in re.finditer(r"[.\[]", name)}
+            nearest = difflib.get_close_matches(pattern, sorted(names | holders), 1, cutoff=0)
+            hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+            raise QuiltError(
+                f"{option} names {pattern!r}, which is not an input of any graph. {hint}"
+                "Each region lists its inputs in region.inputs."
+            )
