@@ -103,6 +103,8 @@ class Scope:
         self.programs: dict[str, Program] = {}
         #: The torch-level programs that they were lowered from, by name.
         self.traced: dict[str, Program] = {}
+        #: The torch-level programs of the blocks that were traced once, by name.
+        self.blocks: dict[str, Program] = {}
         self.traces: list[Trace] = []
         self.fallbacks: dict[tuple[str, str], Fallback] = {}
         #: Whether a fallback is an error.

@@ -4,15 +4,29 @@ Each module here is a table from our name to ``"module:attribute"``. Write ``cor
 at the place of use; ``from core import OpOverload`` would resolve it at import.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from torchquilt.errors import QuiltError
+from torchquilt.errors import QuiltError, QuiltWarning
 
 TESTED_TORCH = ("2.11", "2.13", "2.14")
+
+
+@cache
+def warn_if_untested() -> None:
+    """Say, once in a process, that this torch is not one that the tests have run on."""
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_TORCH:
+        warnings.warn(
+            f"torchquilt is tested with torch {', '.join(TESTED_TORCH)}, not {torch.__version__}. "
+            "Check your model once with CUDAGraphRunner(check=True).",
+            QuiltWarning,
+            stacklevel=4,
+        )
 
 
 def lazy_names(

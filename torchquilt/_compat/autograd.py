@@ -8,6 +8,11 @@ _find = lazy_names(
     globals(),
     {
         "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
+        "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
+        "SubclassGetAttrAOTInput": (
+            "torch._functorch._aot_autograd.descriptors:SubclassGetAttrAOTInput"
+        ),
+        "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
         "TracingContext": "torch._guards:TracingContext",
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
         "config": "torch._functorch.config",

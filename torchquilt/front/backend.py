@@ -1,10 +1,13 @@
 """The backend that Dynamo hands its graphs to."""
 
+import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
+from torchquilt._compat import autograd, dynamo, warn_if_untested
+from torchquilt.errors import QuiltError
 from torchquilt.front.lowering import Lowering
 from torchquilt.front.names import Names
 from torchquilt.plugins import registry
@@ -13,21 +16,47 @@ from torchquilt.regions.scope import Scope
 from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.views import observers as views
 
+DumpDir = str | os.PathLike[str] | None
+
 
 class Backend:
     """Takes each graph that Dynamo traces through one pipeline."""
 
-    def __init__(self, pipeline: Pipeline, dump_dir: Any = None) -> None:
+    def __init__(self, pipeline: Pipeline, dump_dir: DumpDir = None) -> None:
+        warn_if_untested()
+        self.__name__ = "torchquilt"
         self.pipeline = pipeline
         self.scope = Scope([*registry.observers(), *views.observers(dump_dir)])
-        self.names = Names({"L['self']": ""})
+        self.scope.state["pipeline"] = pipeline
+        #: How each finished graph was lowered, by its name.
+        self.lowerings: dict[str, Lowering] = {}
+
+    def compile(
+        self, graph_module: GraphModule, inputs: Sequence[Any], names: Names
+    ) -> tuple[Callable[..., Any], str]:
+        """The callable for one of Dynamo's graphs, and the graph's name."""
+        scope = self.scope
+        name = f"g{len(scope.traced)}"
+        names.label(graph_module, inputs)
+        try:
+            scope.traced[name] = self.pipeline.apply(Program(name, "traced", graph_module, scope))
+            lowering = Lowering(scope.traced[name], self.pipeline)
+            run = lowering.run(inputs)
+        except BaseException:
+            # Dynamo may trace the frame again, and that graph should get this name.
+            scope.traced.pop(name, None)
+            raise
+        self.lowerings[name] = lowering
+        scope.stats.traces += 1
+        return run, name
 
     def __call__(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self.names.label(graph_module, inputs)
-        program = Program(f"g{len(self.scope.traced)}", "traced", graph_module, self.scope)
-        self.scope.traced[program.name] = program
-        self.scope.stats.traces += 1
-        return Lowering(self.pipeline.apply(program), self.pipeline).run(inputs)
+        _guard_hooks()
+        root = {"L['self']": "", "L['fn']": "", "L['fn'].__self__": ""}
+        try:
+            return self.compile(graph_module, inputs, Names(root))[0]
+        except QuiltError as error:
+            return _raising(error)
 
 
 def backend(transforms: registry.Transforms = None) -> Backend:
@@ -39,4 +68,31 @@ def default_backend(
     graph_module: GraphModule, inputs: Sequence[Any], *, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """What ``torch.compile(backend="torchquilt")`` finds."""
-    return backend((options or {}).get("transforms"))(graph_module, inputs)
+    options = dict(options or {})
+    try:
+        chosen = Backend(
+            registry.pipeline_of(options.pop("transforms", None)), options.pop("dump_dir", None)
+        )
+        if options:
+            raise QuiltError(f"Unknown option {min(options)!r}. Use 'transforms' or 'dump_dir'.")
+    except QuiltError as error:
+        return _raising(error)
+    return chosen(graph_module, inputs)
+
+
+def _raising(error: QuiltError) -> Callable[..., NoReturn]:
+    """Dynamo wraps what a backend raises, but not what the backend's result raises."""
+
+    def run(*_: Any) -> NoReturn:
+        raise error
+
+    return run
+
+
+def _guard_hooks() -> None:
+    """Make ``torch.compile`` notice a hook that is added later, which by default it does not."""
+    context = autograd.TracingContext.try_get()
+    guards = context.guards_context.dynamo_guards if context else ()
+    for guard in list(guards):
+        if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT":
+            guards.add(guard.originating_source.make_guard(dynamo.GuardBuilder.SEQUENCE_LENGTH))

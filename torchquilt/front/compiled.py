@@ -1,53 +1,229 @@
 """What the user calls, inspects and saves."""
 
+from __future__ import annotations
+
+import contextlib
 import copy
-from collections.abc import Mapping
-from typing import Any
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import torch
 
-from torchquilt.front.backend import Backend
+from torchquilt.errors import QuiltError
+from torchquilt.front.backend import Backend, DumpDir
+from torchquilt.front.entry import Entry
+from torchquilt.front.tracer import Tracer
 from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, Stats
 from torchquilt.transforms.pipeline import Pipeline
 
+if TYPE_CHECKING:
+    from torchquilt.views.report import Report
+
+_NO_MODEL: Any = object()
+
 
 class Compiled(torch.nn.Module):
-    def __init__(self, model: Any, backend: Backend, **options: Any) -> None:
-        super().__init__()
-        self.original, self._backend = model, backend
-        torch.compiler.reset()
-        self.__dict__["_call"] = torch.compile(model, backend=backend, **options)
+    """A compiled model or function. ``tq.compile`` makes it.
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+    For a module, it is an instance of that module's class too, and shares the module's
+    attributes, weights and hooks. Methods such as ``generate`` therefore run the compiled
+    ``forward``, and whatever is done to one of the two is done to the other.
+    """
+
+    __slots__ = ("_entry", "_own_forward")
+    _entry: Entry
+    _own_forward: Callable[..., Any] | None
+
+    def __init__(self) -> None:
+        raise QuiltError("Make a Compiled with tq.compile, tq.aot_compile or tq.load.")
+
+    def __init_subclass__(cls) -> None:
+        """Keep the model's library from registering our subclass of its class."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._entry.tracer.model(*args, **kwargs)
+        if self._own_forward is not None:
+            return self._own_forward(*args, **kwargs)
+        return self._entry(args, kwargs)
 
     @property
-    def _scope(self) -> Scope:
-        return self._backend.scope
+    def forward(self) -> Callable[..., Any]:
+        """The same as calling it, with the signature of the model's own ``forward``."""
+        if self._own_forward is not None:
+            return self._own_forward
+        return types.MethodType(_forward_like(self.original), self)
+
+    @forward.setter
+    def forward(self, replacement: Callable[..., Any]) -> None:
+        # Trainers wrap forward. On the original, the wrapper would end up calling itself.
+        object.__setattr__(self, "_own_forward", replacement)
+
+    @property
+    def original(self) -> Any:
+        """The module or function that was compiled."""
+        return self._entry.tracer.model
 
     @property
     def pipeline(self) -> Pipeline:
-        return self._backend.pipeline
+        """The passes that its graphs go through."""
+        return self._entry.tracer.backend.pipeline
 
     @property
     def regions(self) -> Mapping[str, Region]:
-        return Table("the regions", lambda: {r.name: r for r in self._scope.regions()})
+        """Name to region, in execution order. Read-only."""
+        scope = self._scope
+        return Table("the regions", lambda: {region.name: region for region in scope.regions()})
 
     @property
     def stats(self) -> Stats:
+        """The counters, as they are now."""
         return copy.copy(self._scope.stats)
 
+    def explain(self) -> Report:
+        """What was built and why: print it, show it in a notebook, or call ``to_dict()``."""
+        from torchquilt.views.report import Report
 
+        return Report(self._scope, self.pipeline)
+
+    @property
+    def _scope(self) -> Scope:
+        return self._entry.tracer.backend.scope
+
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        """Tell transformers' ``generate`` not to put ``torch.compile`` around us."""
+        return False
+
+    def __repr__(self) -> str:
+        from torchquilt.views import model as views
+
+        return views.text(self)
+
+    def _repr_html_(self) -> str:
+        from torchquilt.views import model as views
+
+        return views.html(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        tracer = self._entry.tracer
+        again = functools.partial(compile, dynamic=tracer.dynamic, fullgraph=tracer.fullgraph)
+        return again, (self.original, self.pipeline)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
+        again, args = self.__reduce_ex__(4)
+        copied: Compiled = again(*copy.deepcopy(args, memo))
+        return copied
+
+
+class _CompiledFunction(Compiled):
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Bind as a function does, so that ``tq.compile`` can decorate a method."""
+        return self if instance is None else types.MethodType(self, instance)
+
+
+def wrap(tracer: Tracer) -> Compiled:
+    """The ``Compiled`` that runs ``tracer``'s model."""
+    model = tracer.model
+    compiled: Compiled
+    if isinstance(model, torch.nn.Module):
+        compiled = object.__new__(_subclass_of(type(model)))
+        object.__setattr__(compiled, "__dict__", vars(model))
+    else:
+        compiled = object.__new__(_CompiledFunction)
+        torch.nn.Module.__init__(compiled)
+        names = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(model, name))
+        vars(compiled).update({name: getattr(model, name) for name in names}, __wrapped__=model)
+    object.__setattr__(compiled, "_entry", Entry(tracer))
+    object.__setattr__(compiled, "_own_forward", None)
+    return compiled
+
+
+def _subclass_of(cls: type) -> type[Compiled]:
+    members = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": Compiled.__doc__,
+        # Code such as ``type(self)(...)`` wants a new plain model.
+        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+    }
+    bases = (Compiled,) if cls is torch.nn.Module else (Compiled, cls)
+    return types.new_class(cls.__name__, bases, exec_body=lambda space: space.update(members))
+
+
+def _forward_like(model: Any) -> Callable[..., Any]:
+    def forward(self: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entry(args, kwargs)
+
+    with contextlib.suppress(TypeError, ValueError):
+        given = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
+        first = inspect.Parameter("_compiled", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = given.replace(
+            parameters=[first, *given.parameters.values()]
+        )
+    return forward
+
+
+@overload
 def compile(
-    model: Any,
+    *,
+    transforms: registry.Transforms = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    dump_dir: DumpDir = None,
+) -> Callable[[Callable[..., Any]], Compiled]: ...
+
+
+@overload
+def compile(
+    model: Callable[..., Any],
     transforms: registry.Transforms = None,
     *,
     dynamic: bool | None = None,
     fullgraph: bool = False,
-    dump_dir: Any = None,
-) -> Compiled:
+    dump_dir: DumpDir = None,
+) -> Compiled: ...
+
+
+def compile(
+    model: Callable[..., Any] = _NO_MODEL,
+    transforms: registry.Transforms = None,
+    *,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    dump_dir: DumpDir = None,
+) -> Compiled | Callable[[Callable[..., Any]], Compiled]:
+    """Compile a module or a function. Nothing is traced before the first call.
+
+    Also a decorator, with or without keyword arguments.
+
+    Args:
+        model: the module or function. It is not changed.
+        transforms: passes, as objects or registered names. By default ``ShareRepeats``,
+            ``Inductor`` and ``CUDAGraphRunner``.
+        dynamic: True traces all sizes as dynamic, False none, None those that are seen to change.
+        fullgraph: make a graph break an error.
+        dump_dir: a folder for each graph before and after each pass.
+    """
+    if model is _NO_MODEL:
+        return functools.partial(
+            compile, transforms=transforms, dynamic=dynamic, fullgraph=fullgraph, dump_dir=dump_dir
+        )
+    if isinstance(model, type):
+        raise QuiltError(f"tq.compile got the class {model.__name__}. Pass {model.__name__}(...).")
+    if not callable(model):
+        raise QuiltError(
+            f"tq.compile takes a torch.nn.Module or a function, not {type(model).__name__}. "
+            "Pass the model first; as a decorator, write @tq.compile(transforms=[...])."
+        )
+    if dynamic is not None and not isinstance(dynamic, bool):
+        raise QuiltError(f"dynamic={dynamic!r} is not understood. Use True, False or None.")
+    model = model.original if isinstance(model, Compiled) else model
     backend = Backend(registry.pipeline_of(transforms), dump_dir)
-    return Compiled(model, backend, dynamic=dynamic, fullgraph=fullgraph)
+    return wrap(Tracer(model, backend, dynamic, fullgraph))

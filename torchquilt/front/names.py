@@ -1,5 +1,8 @@
 """The user's names for a traced graph's inputs and modules."""
 
+from __future__ import annotations
+
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,11 +10,31 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchquilt.guards.guards import MODEL
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 
-_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[(['\"])(.*?)\1\]")
-_ROOT = re.compile(r"\b[LG]\[(['\"])(.*?)\1\]")
-_GETATTR = re.compile(r"getattr\(([^(),]*), '([^']*)'\)")
+_SIMPLIFICATIONS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"\.(?:_modules|_parameters|_buffers|__dict__)\[(['\"])(.*?)\1\]", r".\2"),
+        (r"G\['__import_\w+'\]\.|module\('__main__'\)\.", ""),
+        (r"module\('([\w.]+)'\)", r"\1"),
+        (r"\b(?:L\['kwargs'\]|L|G)\[(['\"])(.*?)\1\]", r"\2"),
+        (r"(?:getattr|object\.__getattribute__)\(([^(),]*), '([^']*)'\)", r"\1.\2"),
+        (r"(^|\(| )\.(?=[^.])", r"\1"),
+    )
+]
+
+
+def parameter_names(model: Any) -> list[str]:
+    """The names of the arguments that ``model`` takes by position."""
+    try:
+        signature = inspect.signature(
+            model.forward if isinstance(model, torch.nn.Module) else model
+        )
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 class Names:
@@ -21,19 +44,36 @@ class Names:
         #: The start of an expression, and what to call it; "" for the model itself.
         self._prefixes = sorted(prefixes.items(), key=lambda item: -len(item[0]))
 
+    @classmethod
+    def of_call(cls, model: Any, local: Mapping[str, Any]) -> Names:
+        """The names in one frame of ``model``: the outermost, or one after a graph break."""
+        is_module = isinstance(model, torch.nn.Module)
+        if MODEL not in local:
+            paths = (
+                {id(module): path for path, module in model.named_modules()} if is_module else {}
+            )
+            return cls({f"L[{k!r}]": paths[id(v)] for k, v in local.items() if id(v) in paths})
+        root = f"L[{MODEL!r}]"
+        prefixes = {f"L['args'][{i}]": name for i, name in enumerate(parameter_names(model))}
+        prefixes[root] = "" if is_module else getattr(model, "__name__", "function")
+        prefixes[f"{root}.__self__"] = ""
+        for i, name in enumerate(model.__code__.co_freevars if inspect.isfunction(model) else ()):
+            prefixes[f"{root}.__closure__[{i}].cell_contents"] = name
+        return cls(prefixes)
+
     def __call__(self, expression: str) -> str:
         for prefix, name in self._prefixes:
             expression = expression.replace(prefix, name)
-        expression = _ROOT.sub(r"\2", _MEMBER.sub(r".\2", expression))
-        while (simpler := _GETATTR.sub(r"\1.\2", expression)) != expression:
-            expression = simpler
-        return re.sub(r"(^|\()\.", r"\1", expression)
+        for pattern, replacement in _SIMPLIFICATIONS:
+            while (simpler := pattern.sub(replacement, expression)) != expression:
+                expression = simpler
+        return expression
 
     def label(self, graph_module: GraphModule, inputs: Sequence[Any]) -> None:
         """Name the placeholders, say where each comes from, and tidy the module paths."""
         placeholders = graph_module.graph.find_nodes(op="placeholder")
         for node, value in zip(placeholders, inputs, strict=True):
-            source = getattr(node.meta.get("grapharg"), "source", None)
+            source = getattr(node, "_dynamo_source", None)
             expression = source.name if source else node.name
             node.meta[NAME] = self(expression)
             node.meta[ORIGIN] = _origin(expression, value)

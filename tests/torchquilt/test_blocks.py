@@ -1,0 +1,199 @@
+"""A repeated block is traced once, and only where that provably changes nothing."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchquilt as tq
+from tests.models import llama
+
+
+class Block(nn.Module):
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.fc, self.other, self.body = nn.Linear(4, 4), nn.Linear(4, 4), body
+        vars(self).update(attributes)
+
+    def forward(self, *args):
+        return self.body(self, *args)
+
+
+class Tower(nn.Module):
+    def __init__(self, blocks, run=None):
+        super().__init__()
+        self.blocks, self.run = nn.ModuleList(blocks), run or (lambda block, x: block(x))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.run(block, x)
+        return x
+
+
+def tower(body, run=None, **attributes):
+    return Tower([Block(body, **copy.deepcopy(attributes)) for _ in range(5)], run)
+
+
+def notes(fast, kind):
+    return [trace.reason for trace in fast._scope.traces if trace.kind == kind]
+
+
+def trained_like_eager(model, transforms=None):
+    twin = copy.deepcopy(model)
+    fast = tq.compile(model, transforms or [tq.ShareRepeats(), tq.CUDAGraphRunner()])
+    for seed in range(4):
+        x, results = torch.randn(3, 4), []
+        for each in (fast, twin):
+            each.zero_grad()
+            torch.manual_seed(seed)
+            output = each(x.clone())
+            output.sum().backward()
+            grads = [weight.grad for weight in each.parameters()]
+            results.append((output, grads, list(each.buffers()), torch.rand(1)))
+        assert_close(*results)
+    assert fast.stats.replays > 0
+    return fast
+
+
+def residual(self, x):
+    return x + self.fc(x).tanh()
+
+
+def test_dynamo_and_the_passes_see_as_many_ops_at_any_depth():
+    @dataclass(frozen=True)
+    class Count(tq.Transform):
+        stage = tq.Stage.REWRITE
+
+        def apply(self, program):
+            nodes = program.graph_module.graph.nodes
+            counts[-1] += sum(node.target is nn.functional.linear for node in nodes)
+            return program
+
+    counts = []
+    for layers in (3, 12):
+        counts.append(0)
+        model, inputs = llama(layers)
+        given = inputs()
+        with torch.no_grad():
+            fast = tq.compile(model, [Count(), tq.ShareRepeats()])
+            assert_close(fast(**given).logits, model(**given).logits)
+    assert counts == [8, 8]
+
+
+def test_each_call_keeps_its_own_modules_and_weights():
+    fast = trained_like_eager(tower(residual))
+    for direction in ("fwd", "bwd"):
+        regions = [r for name, r in fast.regions.items() if direction in name]
+        paths = {call.path for region in regions for call in region.modules}
+        assert paths >= {f"blocks.{i}.fc" for i in range(5)}
+    assert "blocks.4.fc.weight" in {p.name for r in fast.regions.values() for p in r.inputs}
+    assert all(region.forward for name, region in fast.regions.items() if "bwd" in name)
+
+
+def test_s2_each_block_may_hold_its_own_processor():
+    class Processor:
+        def __call__(self, x):
+            return x.sin()
+
+    model = tower(lambda self, x: self.processor(self.fc(x)), processor=Processor())
+    assert "traced once for 4 calls" in notes(trained_like_eager(model), "block")[0]
+
+
+def test_s3_the_first_block_is_traced_apart_when_its_input_needs_no_gradient():
+    fast = trained_like_eager(tower(residual))
+    assert "need of a gradient" in notes(fast, "block refused")[0]
+
+
+def test_s4_a_block_with_another_constant_is_traced_apart_and_says_why():
+    model = tower(lambda self, x: self.fc(x) * self.scale, scale=2)
+    model.blocks[3].scale = 3
+    assert any("scale is 3, not 2" in n for n in notes(trained_like_eager(model), "block refused"))
+
+
+def test_blocks_that_all_differ_take_the_general_path():
+    model = Tower([Block(lambda self, x: self.fc(x) / self.n, n=n + 1) for n in range(8)])
+    assert "call by call" in notes(trained_like_eager(model), "block refused")[-1]
+
+
+def test_dropout_draws_eagers_numbers_even_for_two_equal_calls():
+    model = tower(
+        lambda self, x: nn.functional.dropout(self.fc(x), 0.5), lambda block, x: block(x) + block(x)
+    )
+    assert notes(trained_like_eager(model), "block")
+
+
+def test_a_weight_behind_a_blocks_unused_output_gets_no_gradient():
+    model = tower(lambda self, x: (self.fc(x), self.other(x), None), lambda block, x: block(x)[0])
+    assert notes(trained_like_eager(model), "block")
+    assert model.blocks[2].other.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda block, x: block(x).t().sin().t(),
+        lambda block, x: block(x).mul_(2),
+        lambda block, x: checkpoint(block, x, use_reentrant=False),
+        lambda block, x: x + torch.no_grad()(block)(x) + block(x),
+        lambda block, x: torch.autocast("cpu", torch.bfloat16)(block)(x).float(),
+        lambda block, x: (setattr(block, "gain", 3), block(x))[1],
+    ],
+    ids=["transposed gradient", "changed output", "checkpoint", "no_grad", "autocast", "set first"],
+)
+def test_what_surrounds_a_call_is_respected(run):
+    trained_like_eager(tower(lambda self, x: self.fc(x).sin() * self.gain, run, gain=1))
+
+
+def counting(self, x):
+    self.calls[0] += 1
+    return self.fc(x)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (counting, "changes Python state"),
+        (lambda self, x: self.fc(x.mul_(2)), "in place"),
+        (lambda self, x: {"out": self.fc(x)}, "returns a dict"),
+        (lambda self, x: self.fc(x) if x.sum() > -99 else x, "one graph"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+def test_a_block_with_effects_takes_the_general_path_and_says_why(body, reason):
+    def run(block, x):
+        output = block(x * 1)
+        return output["out"] if isinstance(output, dict) else output
+
+    model = tower(body, run, calls=[0])
+    fast = trained_like_eager(model)
+    assert model.blocks[2].calls == [4 if body is counting else 0]
+    if reason != "one graph":
+        assert reason in notes(fast, "block refused")[0]
+    assert not notes(fast, "block")
+
+
+def test_batch_norm_in_a_block_counts_each_step_once():
+    trained_like_eager(Tower([nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(4)]))
+
+
+def test_tied_and_frozen_weights_in_blocks():
+    model = tower(residual)
+    model.blocks[3].fc.weight = model.blocks[1].fc.weight
+    model.blocks[2].requires_grad_(False)
+    trained_like_eager(model)
+
+
+def test_a_rewrite_reaches_into_the_block_and_its_gradient():
+    swap = tq.ReplacePattern(lambda x: x.tanh(), lambda x: x.sin())
+    model = tower(residual)
+    twin = Tower(copy.deepcopy(list(model.blocks)))
+    for block in twin.blocks:
+        block.body = lambda self, x: x + self.fc(x).sin()
+    x = torch.randn(3, 4)
+    tq.compile(model, [swap, tq.ShareRepeats()])(x).sum().backward()
+    twin(x).sum().backward()
+    assert_close(model.blocks[1].fc.weight.grad, twin.blocks[1].fc.weight.grad)

@@ -1,0 +1,164 @@
+"""Whatever a trace read may change between calls, and the next call must notice."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import torchquilt as tq
+
+SHIFT = 1.0
+TABLE = {"gain": 2.0}
+
+
+def squash(x):
+    return x.tanh()
+
+
+class Settings:
+    def __init__(self):
+        self.flip = False
+
+    @property
+    def sign(self):
+        return -1 if self.flip else 1
+
+
+class Layer(nn.Module):
+    power = 1
+
+    def __init__(self, settings):
+        super().__init__()
+        self.fc, self.act = nn.Linear(4, 4), nn.ReLU()
+        self.register_buffer("offset", torch.zeros(4))
+        self.settings, self.order, self.scale = settings, [0, 1], 1
+
+    def forward(self, x, bias=0):
+        y = self.act(self.fc(x)) ** self.power * self.scale * self.settings.sign + self.offset
+        y = y + self.extra if hasattr(self, "extra") else y
+        return squash(y + SHIFT * TABLE["gain"] + self.order[0] + bias + self.training)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.settings = Settings()
+        self.layers = nn.ModuleList(Layer(self.settings) for _ in range(4))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) - 0.9
+        return x
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 20
+
+
+def changes(patch):
+    """Each takes the model and one of its layers."""
+    this = globals()
+    return {
+        "attribute": lambda m, layer: setattr(layer, "scale", layer.scale - 2),
+        "new attribute": lambda m, layer: setattr(layer, "extra", -3),
+        "class attribute": lambda m, layer: patch.setattr(Layer, "power", 0),
+        "shadowed class attribute": lambda m, layer: setattr(layer, "power", 0),
+        "property": lambda m, layer: setattr(m.settings, "flip", not m.settings.flip),
+        "own settings": lambda m, layer: (
+            setattr(layer, "settings", Settings()),
+            setattr(layer.settings, "flip", True),
+        ),
+        "list item": lambda m, layer: layer.order.insert(0, -2),
+        "global": lambda m, layer: patch.setitem(this, "SHIFT", 0.25),
+        "global dict": lambda m, layer: patch.setitem(TABLE, "gain", 0.5),
+        "global function": lambda m, layer: patch.setitem(this, "squash", lambda x: x.sin()),
+        "function code": lambda m, layer: patch.setattr(
+            squash, "__code__", (lambda x: -x).__code__
+        ),
+        "default": lambda m, layer: patch.setattr(Layer.forward, "__defaults__", (-2,)),
+        "method": lambda m, layer: patch.setattr(Layer, "forward", lambda self, x: self.fc(x)),
+        "own forward": lambda m, layer: setattr(layer.act, "forward", lambda x: x - 3),
+        "class": lambda m, layer: setattr(layer.fc, "__class__", Doubling),
+        "submodule": lambda m, layer: setattr(layer, "act", nn.LogSigmoid()),
+        "parameter": lambda m, layer: setattr(layer.fc, "bias", nn.Parameter(torch.rand(4) + 1)),
+        "no bias": lambda m, layer: setattr(layer.fc, "bias", None),
+        "data": lambda m, layer: setattr(layer.fc.weight, "data", torch.randn(4, 4)),
+        "strides": lambda m, layer: setattr(layer.fc.weight, "data", torch.randn(4, 4).t()),
+        "tied": lambda m, layer: setattr(layer.fc, "weight", m.layers[0].fc.weight),
+        "buffer": lambda m, layer: setattr(layer, "offset", -torch.rand(4)),
+        "buffer shape": lambda m, layer: setattr(layer, "offset", -torch.ones(1)),
+        "hook": lambda m, layer: layer.register_forward_hook(lambda _, args, out: -out),
+        "inner hook": lambda m, layer: layer.fc.register_forward_pre_hook(lambda _, a: a[0] + 5),
+        "mode": lambda m, layer: layer.train(not layer.training),
+        "layer added": lambda m, layer: m.layers.append(copy.deepcopy(layer)),
+        "layer replaced": lambda m, layer: m.layers.__setitem__(3, Layer(m.settings)),
+    }
+
+
+NAMES = list(changes(None))
+
+
+@pytest.mark.parametrize("share", [True, False], ids=["traced once", "traced whole"])
+@pytest.mark.parametrize("change", NAMES)
+@torch.no_grad()
+def test_a_change_after_compiling_is_noticed(change, share, monkeypatch):
+    model, x = Stack(), torch.randn(2, 4)
+    fast = tq.compile(model, [tq.ShareRepeats()] if share else [])
+    before = [fast(x) for _ in range(3)][-1]
+    assert any(trace.kind == "block" for trace in fast._scope.traces) == share
+    changes(monkeypatch)[change](model, model.layers[3])
+    assert not torch.equal(model(x), before)
+    assert_close([fast(x), fast(x)], [model(x)] * 2)
+    assert fast.stats.fallbacks == 0
+
+
+@settings(max_examples=5)
+@given(st.lists(st.tuples(st.sampled_from(NAMES), st.integers(0, 3)), min_size=3, max_size=5))
+def test_any_sequence_of_changes_is_noticed(sequence):
+    model, x = Stack(), torch.randn(2, 4)
+    fast = tq.compile(model, [tq.ShareRepeats(), tq.CUDAGraphRunner()])
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        for change, layer in sequence:
+            changes(patch)[change](model, model.layers[layer])
+            assert_close([fast(x) for _ in range(3)], [model(x)] * 3)
+    assert fast.stats.replays > 0
+
+
+@torch.no_grad()
+def test_what_the_trace_did_not_read_may_change_freely():
+    model, x = Stack(), torch.randn(2, 4)
+    fast = tq.compile(model, [tq.ShareRepeats()])
+    for step in range(6):
+        model.step = model.layers[1].step = step
+        model.layers[2].offset = torch.randn(4)
+        assert_close(fast(x), model(x))
+    assert fast.stats.traces == 1
+
+
+@torch.no_grad()
+def test_a_retrace_says_what_changed():
+    model = Stack()
+    fast = tq.compile(model, [tq.ShareRepeats()], dynamic=False)
+    fast(torch.ones(2, 4))
+    fast(torch.ones(3, 4))
+    model.layers[2].scale = 5
+    fast(torch.ones(3, 4))
+    reasons = [trace.reason for trace in fast._scope.traces if trace.kind == "retrace"]
+    assert reasons[0].startswith("x: expected float32[2, 4]")
+    assert reasons[1] == "layers.2.scale: expected 1, got 5"
+
+
+def test_zero_and_minus_zero_and_true_and_one_are_different_constants():
+    def function(x, constant):
+        return torch.full((1,), constant[0]) if x.ndim else x
+
+    fast = tq.compile(function, [], dynamic=False)
+    for constant in (0.0, -0.0, 1, True, 1.0, float("nan")):
+        got, wanted = fast(torch.ones(1), (constant,)), torch.full((1,), constant)
+        assert repr(got) == repr(wanted)
+        assert got.dtype == wanted.dtype

@@ -1,0 +1,193 @@
+"""A block that was traced once, and the single op that stands for each call of it.
+
+The op exists only between Dynamo and the passes. ``inline.py`` then replaces it by the block's
+ATen graph, so it has a shape rule and a gradient, but no kernel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torchquilt._compat import core
+
+
+class Layout(NamedTuple):
+    """What it takes to make a stand-in for a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, t: torch.Tensor) -> Layout:
+        """The layout of ``t``."""
+        return cls(tuple(t.shape), t.stride(), t.dtype, t.device, t.requires_grad)
+
+    def empty(self) -> torch.Tensor:
+        """A tensor like that, which needs no gradient."""
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+class Modes(NamedTuple):
+    """Grad mode and autocast, as they are where a block is called."""
+
+    grad: bool
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
+
+    @classmethod
+    def now(cls) -> Modes:
+        """The present modes."""
+        autocast = tuple(
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in ("cpu", "cuda")
+        )
+        return cls(torch.is_grad_enabled(), autocast)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Be in these modes."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for wanted, present in zip(self.autocast, self.now().autocast, strict=True):
+                if wanted != present:
+                    stack.enter_context(torch.autocast(wanted[0], wanted[2], enabled=wanted[1]))
+            yield
+
+
+@dataclass(eq=False)
+class Block:
+    """One block's graph, as a function of its arguments and its weights."""
+
+    graph_module: GraphModule
+    inputs: Sequence[Layout]
+    outputs: Sequence[Layout]
+    modes: Modes
+    #: Whether the REWRITE passes have seen it.
+    rewritten: bool = False
+    #: False once autograd has shown that one op cannot stand for it.
+    opaque: bool = True
+    #: The ATen graphs. The forward returns its outputs, then what the backward takes first.
+    forward: GraphModule | None = None
+    backward: GraphModule | None = None
+
+    def results(self, backward: bool) -> list[Node | None]:
+        """The nodes that the forward or the backward returns."""
+        graph_module = self.backward if backward else self.forward
+        return list(graph_module.graph.output_node().args[0]) if graph_module else []
+
+    def made(self, backward: bool) -> list[Node]:
+        """Those of the results that the op returns: each once, and none of its inputs."""
+        return [n for n in dict.fromkeys(self.results(backward)) if n and n.op != "placeholder"]
+
+
+_sites: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Site:
+    """One call of a block: the target of a node in the outer torch-level graph."""
+
+    block: Block
+    #: The modules around the call, the block itself last.
+    stack: dict[str, Any] = field(default_factory=dict)
+    number: int = field(default_factory=lambda: next(_numbers))
+
+    def __post_init__(self) -> None:
+        self.__name__ = "repeated_block"
+        _sites[self.number] = self
+
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        is_real = all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)
+        results: Sequence[torch.Tensor]
+        if is_real or not self.block.opaque:
+            with torch.fx.traceback.preserve_node_meta():
+                results = torch.fx.Interpreter(self.block.graph_module).run(*tensors)
+        else:
+            results = _Call.apply(self, *tensors)
+        return results
+
+
+def site_of(node: Node) -> Site:
+    """The call that one of the op's nodes stands for."""
+    number: Any = node.args[1]
+    return _sites[number]
+
+
+@cache
+def op() -> Any:
+    """The op, defined on first use: importing torchquilt registers nothing with torch."""
+    name = "torchquilt::repeated_block"
+    schema = "(Tensor[] inputs, int site, bool backward) -> Tensor[]"
+    torch.library.define(name, schema, tags=torch.Tag.nondeterministic_seeded)
+    torch.library.register_fake(name, _stand_ins)
+    return torch.ops.torchquilt.repeated_block.default
+
+
+def _stand_ins(inputs: list[torch.Tensor], site: int, backward: bool) -> list[torch.Tensor]:
+    block = _sites[site].block
+    return [Layout.of(node.meta["val"]).empty() for node in block.made(backward)]
+
+
+def _run(site: Site, tensors: Sequence[torch.Tensor], backward: bool) -> list[Any]:
+    """The results of the block's forward or backward graph, by way of the op."""
+    block = site.block
+    graph_module = block.backward if backward else block.forward
+    assert graph_module is not None
+    values = dict(zip(graph_module.graph.find_nodes(op="placeholder"), tensors, strict=True))
+    values.update(zip(block.made(backward), op()(tensors, site.number, backward), strict=True))
+    return [values.get(node) for node in block.results(backward)]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, site: Site, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        layouts = site.block.outputs
+        if site.block.forward is None:
+            with core.detect_fake_mode(tensors):
+                results = [layout.empty() for layout in layouts]
+        else:
+            results = _run(site, tensors, backward=False)
+        outputs = results[: len(layouts)]
+        ctx.site = site
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results[len(layouts) :])
+        ctx.mark_non_differentiable(
+            *(out for out, layout in zip(outputs, layouts, strict=True) if not layout.requires_grad)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        block, saved = ctx.site.block, ctx.saved_tensors
+        given = tuple(g for g, out in zip(given, block.outputs, strict=True) if out.requires_grad)
+        wanted = block.backward.graph.find_nodes(op="placeholder")[len(saved) :]
+        pairs = list(zip(wanted, given, strict=True))
+        tangents = [_laid_out(tangent, Layout.of(node.meta["val"])) for node, tangent in pairs]
+        gradients = _run(ctx.site, [*saved, *tangents], backward=True)
+        # A weight that feeds only unused outputs gets no gradient in eager, not a zero one.
+        reached = {node for node, tangent in pairs if tangent is not None}
+        if len(reached) == len(pairs):
+            return None, *gradients
+        for node in block.backward.graph.nodes:
+            if not reached.isdisjoint(node.all_input_nodes):
+                reached.add(node)
+        results = zip(block.results(backward=True), gradients, strict=True)
+        return None, *(gradient if node in reached else None for node, gradient in results)
+
+
+def _laid_out(tangent: torch.Tensor | None, layout: Layout) -> torch.Tensor:
+    if tangent is None:
+        return layout.empty().zero_()
+    return tangent if tangent.stride() == layout.strides else layout.empty().copy_(tangent)

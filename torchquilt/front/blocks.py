@@ -1,0 +1,245 @@
+"""While Dynamo traces a model, stand one op in for each call of a repeated block."""
+
+import contextlib
+import types
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchquilt._compat import dynamo
+from torchquilt.front.block_op import Layout, Modes, Site
+from torchquilt.front.block_trace import (
+    NAMES,
+    Argument,
+    Refused,
+    Result,
+    TracedBlock,
+    changed_objects,
+    is_static_tensor,
+    moved_source,
+    trace_block,
+)
+from torchquilt.front.names import Names
+from torchquilt.guards.extract import Extraction, Foreign
+from torchquilt.guards.guard import Guard
+from torchquilt.guards.paths import LOCALS, Values
+from torchquilt.regions.scope import Trace
+from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.share_repeats import ShareRepeats
+
+#: Fewer equal blocks than this are traced where they stand, which is then no slower.
+MIN_REPEATS = 3
+#: A kind of block is traced on its own at most this often, for calls that differ.
+MAX_VARIANTS = 4
+
+
+class BlockTracer:
+    """Finds the repeated blocks in one frame's trace, and traces each kind once."""
+
+    def __init__(self, pipeline: Pipeline, names: Names) -> None:
+        self._sharing = [each for each in pipeline if isinstance(each, ShareRepeats)]
+        self._names = names
+        self._kinds: dict[int, Any] = {}
+        self._counts: Counter[Any] = Counter()
+        self._variants: dict[Any, list[tuple[str, TracedBlock]]] = defaultdict(list)
+        self._refusals: dict[Any, str] = {}
+        self._notes: dict[Trace, None] = {}
+        self._busy = False
+        self._output: Any = None
+        self._uses: dict[TracedBlock, list[str]] = {}
+        self._guards: list[Guard] = []
+
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        """See Dynamo's calls of modules, for the length of one trace. No module is touched."""
+        kind = dynamo.variables.UnspecializedNNModuleVariable
+        trace_through = kind.call_function
+
+        def call_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            result = None if self._busy else self._stand_in(variable, tx, args, kwargs)
+            return trace_through(variable, tx, args, kwargs) if result is None else result
+
+        with dynamo.replaced(
+            kind, "call_function", call_function if self._sharing else trace_through
+        ):
+            yield
+
+    def outcome(self, output: Any) -> tuple[list[Guard], dict[str, Any], list[types.CodeType]]:
+        """What the blocks add to the finished trace: guards, their root objects, traced code."""
+        self._follow(output)
+        shared = [g for traced in self._uses for g in traced.guards if g.path[0] != LOCALS]
+        shared = [g for g in shared if g.kind != "same" or g.expected[0] != LOCALS]
+        objects = {name: value for traced in self._uses for name, value in traced.objects.items()}
+        return shared + self._guards, objects, [c for each in self._uses for c in each.traced_code]
+
+    def report(self) -> list[Trace]:
+        """Which blocks were traced once, and why others were not."""
+        once = [
+            Trace(
+                "block", paths[0], f"traced once for {len(paths)} calls, {paths[0]} to {paths[-1]}"
+            )
+            for paths in self._uses.values()
+            if len(paths) > 1
+        ]
+        return [*once, *self._notes]
+
+    def _follow(self, output: Any) -> None:
+        """Dynamo starts over at a graph break. Traced blocks stay valid; their calls do not."""
+        if output is not self._output:
+            self._output, self._uses, self._guards = output, {}, []
+
+    def _stand_in(self, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        module, output = variable.value, tx.output
+        if variable.source is None or output.current_tracer is not output.root_tracer:
+            return None
+        kind = self._repeated_kind(module)
+        if kind is None or kind in self._refusals:
+            return None
+        self._follow(output)
+        path = self._names(variable.source.name)
+        try:
+            return self._call(variable, tx, kind, path, (tuple(args), dict(kwargs)))
+        except Refused as refusal:
+            self._refusals[kind] = str(refusal)
+            self._notes[Trace("block refused", path, f"traced call by call: {refusal}")] = None
+            return None
+
+    def _repeated_kind(self, module: torch.nn.Module) -> Any:
+        """What ``module`` has in common with its likes, if it has enough of them."""
+        if id(module) not in self._kinds:
+            for each in module.modules():
+                if id(each) not in self._kinds:
+                    self._kinds[id(each)] = kind = self._kind(each)
+                    self._counts[kind] += 1
+        kind = self._kinds[id(module)]
+        return kind if self._counts[kind] >= MIN_REPEATS else None
+
+    def _kind(self, module: torch.nn.Module) -> Any:
+        cls = type(module)
+        named = [block for each in self._sharing for block in getattr(each, "blocks", ())]
+        if named:
+            if not any(
+                b == cls.__name__ or (isinstance(b, type) and issubclass(cls, b)) for b in named
+            ):
+                return None
+        elif not module._modules:
+            return None
+        weights = list(module.parameters())
+        if any(torch.nn.parameter.is_lazy(weight) for weight in weights):
+            return None
+        return cls, tuple(weight.shape for weight in weights)
+
+    def _call(self, variable: Any, tx: Any, kind: Any, path: str, given: Any) -> Any:
+        if (
+            dynamo.function_modes()
+            or dynamo.functorch_depth()
+            or dynamo.graph_inputs.has_user_objects()
+        ):
+            raise Refused("it runs under a mode, a stream or a torch.func transform")
+        tensors: list[Any] = []
+        call = _abstract(given, tensors)
+        layouts = [Layout.of(_traced_value(tensor)) for tensor in tensors]
+        try:
+            place = Extraction(tx.output).path(variable.source)
+        except Foreign:
+            raise Refused("no guard can reach it") from None
+        traced, values = self._variant(variable.value, kind, path, call, layouts)
+        _check_unchanged(tx.output, values)
+        inputs = [
+            tensors[each.index]
+            if isinstance(each, Argument)
+            else _build(tx, values[each[0]], moved_source(each[1], variable.source))
+            for each in traced.inputs
+        ]
+        if not all(is_static_tensor(_traced_value(each)) for each in inputs):
+            raise Refused("the size of a weight or a buffer is dynamic")
+        self._uses.setdefault(traced, []).append(path)
+        self._guards += traced.guards_at(place)
+        source, module = variable.get_nn_module_stack_source(), variable.value
+        with dynamo.record_module_call(str(id(module)), source, tx, module):
+            proxies = tuple(each.as_proxy() for each in inputs)
+            node = tx.output.create_proxy("call_function", Site(traced.block), proxies, {})
+            results = dynamo.wrap_fx_proxy(tx, node).items
+        return _concrete(traced.returned, results, tensors)
+
+    def _variant(
+        self, module: torch.nn.Module, kind: Any, path: str, call: Any, layouts: list[Layout]
+    ) -> tuple[TracedBlock, Values]:
+        """The trace that is valid for this call of ``module``, made now if there is none."""
+        key, variants = repr((call, layouts, Modes.now())), self._variants[kind]
+        why = "its arguments differ in value, layout or need of a gradient"
+        for traced in (traced for traced_key, traced in variants if traced_key == key):
+            values = traced.values(module)
+            difference = traced.difference(values)
+            if difference is None:
+                return traced, values
+            why = f"its {NAMES(difference.what)} is {difference.got}, not {difference.expected}"
+        if len(variants) >= MAX_VARIANTS:
+            raise Refused(why)
+        if variants:
+            self._notes[Trace("block refused", path, f"traced apart from its likes: {why}")] = None
+        self._busy = True
+        try:
+            traced = trace_block(module, call, layouts)
+        finally:
+            self._busy = False
+        variants.append((key, traced))
+        values = traced.values(module)
+        if difference := traced.difference(values):
+            raise Refused(f"its {NAMES(difference.what)} changes each time that it is read")
+        return traced, values
+
+
+def _build(tx: Any, value: Any, source: Any) -> Any:
+    return dynamo.variables.VariableTracker.build(tx, value, source).realize()
+
+
+def _traced_value(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def _abstract(value: Any, tensors: list[Any]) -> Any:
+    """Dynamo's variables as plain values, with an ``Argument`` for each distinct tensor."""
+    kinds = dynamo.variables
+    if type(value) in (tuple, list):
+        return type(value)(_abstract(item, tensors) for item in value)
+    if type(value) is dict:
+        return {key: _abstract(item, tensors) for key, item in value.items()}
+    value = value.realize()
+    if type(value) is kinds.TensorVariable and is_static_tensor(_traced_value(value)):
+        known = [i for i, each in enumerate(tensors) if _traced_value(each) is _traced_value(value)]
+        tensors += [] if known else [value]
+        return Argument(known[0] if known else len(tensors) - 1)
+    if type(value) is kinds.ConstantVariable:
+        return value.as_python_constant()
+    if type(value) in (kinds.TupleVariable, kinds.ListVariable):
+        return _abstract(value.python_type()(value.items), tensors)
+    if type(value) is kinds.ConstDictVariable and value.python_type() is dict:
+        value.install_dict_keys_match_guard()
+        return {_abstract(k.vt, tensors): _abstract(v, tensors) for k, v in value.items.items()}
+    if isinstance(value, kinds.TensorVariable | kinds.SymNodeVariable):
+        raise Refused("an argument has a dynamic size, or is not a plain dense tensor")
+    raise Refused(f"it is given a {value.python_type_name()}, which it may change")
+
+
+def _concrete(value: Any, results: list[Any], tensors: list[Any]) -> Any:
+    """What the block returns, as Dynamo's variables."""
+    kinds = dynamo.variables
+    if isinstance(value, Result | Argument):
+        return (results if isinstance(value, Result) else tensors)[value.index]
+    if type(value) not in (tuple, list):
+        return kinds.ConstantVariable.create(value)
+    items = [_concrete(item, results, tensors) for item in value]
+    kind = kinds.TupleVariable if type(value) is tuple else kinds.ListVariable
+    return kind(items, mutation_type=dynamo.side_effects.ValueMutationNew())
+
+
+def _check_unchanged(output: Any, values: Values) -> None:
+    """The block was matched against real objects, which lack the writes traced so far."""
+    changed = changed_objects(output)
+    read = {id(value) for value in values.values()} if changed else set()
+    for key, variable in changed:
+        if key in read or isinstance(variable, dynamo.variables.NewGlobalVariable):
+            raise Refused("it may read an attribute or a global that the model has just set")

@@ -1,0 +1,120 @@
+"""The way in: from a call's arguments to its traced code."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchquilt._compat import dynamo
+from torchquilt.front.names import parameter_names
+from torchquilt.front.trace import Call, Frame
+from torchquilt.front.tracer import FrameHook, Tracer
+from torchquilt.guards.guards import MODEL, Locals
+from torchquilt.regions.scope import Trace
+
+
+def enter(quilt_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost frame of every trace."""
+    return quilt_model(*args, **kwargs)
+
+
+class Entry:
+    """Runs one model through its tracer."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        #: The outermost frame's globals. Dynamo adds to them, so each model has its own.
+        self.globals: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
+        #: Picks the frame for a call. Saved models put their own rules here.
+        self.select: Callable[[types.CodeType, Locals], Frame | None] = tracer.find
+        self._hook = FrameHook(tracer)
+        self._reported: set[types.CodeType] = set()
+        dynamo.skip_code(enter.__code__)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model = self.tracer.model
+        outer_hook = dynamo.set_eval_frame(None)
+        try:
+            if dynamo.dispatch_modes() or dynamo.functorch_depth() or _dual_level() >= 0:
+                return self._run_eagerly(args, kwargs)
+            local = {MODEL: model, "args": args, "kwargs": kwargs}
+            frame = self.select(enter.__code__, local)
+            if frame is None or frame.broken:
+                return self._run_tracing(frame, local)
+            return types.FunctionType(frame.code, self.globals)(model, args, kwargs)
+        finally:
+            dynamo.set_eval_frame(outer_hook)
+
+    def __del__(self) -> None:
+        self.tracer.backend.scope.close()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """The outermost frame for these arguments."""
+        local = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
+        return Call(enter.__code__, self.globals, local)
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
+        self.tracer.backend.scope.fall_back("the model", reason)
+        return self.tracer.model(*args, **kwargs)
+
+    def _run_tracing(self, frame: Frame | None, local: Locals) -> Any:
+        """Run a call that may need tracing, at its start or after a graph break."""
+        tracer, scope = self.tracer, self.tracer.backend.scope
+        traces, skipped = scope.stats.traces, set(tracer.skipped)
+        if frame is None:
+            with self._marked_dynamic(local["args"], local["kwargs"]):
+                frame = tracer.frame_for(Call(enter.__code__, self.globals, local))
+        run = enter if frame is None else types.FunctionType(frame.code, self.globals)
+        hooked = frame.broken if frame else enter.__code__ in tracer.skipped
+        try:
+            dynamo.set_eval_frame(self._hook if hooked and not tracer.fullgraph else None)
+            try:
+                result = run(tracer.model, local["args"], local["kwargs"])
+            finally:
+                dynamo.set_eval_frame(None)
+        except BaseException:
+            # What could not be traced was this call's fault. The next call may be fine.
+            for code in set(tracer.skipped) - skipped:
+                del tracer.skipped[code]
+            raise
+        self._report_skipped()
+        if scope.stats.traces != traces:
+            for transform in tracer.backend.pipeline:
+                getattr(transform, "check_call", id)(scope)
+        return result
+
+    def _report_skipped(self) -> None:
+        scope = self.tracer.backend.scope
+        for code, (reason, line) in list(self.tracer.skipped.items()):
+            where = "the model" if code == enter.__code__ else code.co_qualname
+            if reason.startswith("tracing failed"):
+                scope.fall_back(where, reason, line)
+            elif code not in self._reported and line is not None:
+                self._reported.add(code)
+                scope.traces.append(Trace("break", where, reason, line))
+
+    @contextlib.contextmanager
+    def _marked_dynamic(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Mark the dimensions that passes want dynamic, and leave the tensors as they were."""
+        given = {**dict(zip(parameter_names(self.tracer.model), args, strict=False)), **kwargs}
+        before: list[tuple[torch.Tensor, dict[str, Any]]] = []
+        for transform in self.tracer.backend.pipeline:
+            for name, dims in transform.dynamic_dims().items():
+                if isinstance(tensor := given.get(name), torch.Tensor):
+                    before.append((tensor, dict(vars(tensor))))
+                    for dim in dims:
+                        if -tensor.ndim <= dim < tensor.ndim:
+                            dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+        try:
+            yield
+        finally:
+            for tensor, members in reversed(before):
+                vars(tensor).clear()
+                vars(tensor).update(members)
+
+
+def _dual_level() -> int:
+    return torch.autograd.forward_ad._current_level

@@ -1,0 +1,105 @@
+"""Have Dynamo trace one frame, and keep the result as a ``Frame``."""
+
+import contextlib
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from torchquilt._compat import core, dynamo
+from torchquilt.guards.guards import Guards, Locals
+from torchquilt.regions.source import SourceLine, users_line
+
+
+class Call(NamedTuple):
+    """A Python frame that is about to run."""
+
+    code: types.CodeType
+    globals: dict[str, Any]
+    locals: Locals
+    closure: tuple[types.CellType, ...] = ()
+
+
+@dataclass(eq=False)
+class Frame:
+    """One traced version of one function: new bytecode, and the guards that it is valid under."""
+
+    #: The function's own code, and the bytecode that runs in its place.
+    original: types.CodeType
+    code: types.CodeType
+    guards: Guards
+    globals: dict[str, Any]
+    #: What the bytecode needs among its globals: compiled graphs, continuations, constants.
+    installed: dict[str, Any] = field(default_factory=dict)
+    #: The modules that it needs there, by the name that it calls them.
+    imports: dict[str, str] = field(default_factory=dict)
+    #: The name of the graph that each installed callable runs.
+    graphs: dict[str, str] = field(default_factory=dict)
+    #: The code of every function that the trace went through.
+    traced_code: tuple[types.CodeType, ...] = ()
+    #: Why the trace ended before the function did, and where; None if it reached the end.
+    broken: tuple[str, SourceLine | None] | None = None
+
+
+def run_dynamo(call: Call, backend: Callable[..., Any], *, whole: bool) -> Any:
+    """Dynamo's ``DynamoOutput`` for ``call``. With ``whole``, a graph break raises."""
+    convert = dynamo.convert_frame
+    context = dynamo.CompileContext(convert.get_compile_id({}))
+    with (
+        dynamo.compile_context(context),
+        dynamo.lazy_graph_modules(True),
+        dynamo.replaced(convert, "initial_global_state", dynamo.GlobalStateGuard()),
+    ):
+        builtins = call.globals.get("__builtins__", __builtins__)
+        builtins = builtins if isinstance(builtins, dict) else vars(builtins)
+        return convert.compile_frame(
+            *(call.code, call.globals, call.locals, builtins, call.closure, backend, whole, set()),
+            frame_state={},
+        )
+
+
+@contextlib.contextmanager
+def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
+    """The state that Dynamo needs around a trace.
+
+    ``sizes_seen`` is Dynamo's memory of which sizes have changed. It is per model here, where
+    torch has one for the process, so that one model's shapes do not make another's dynamic.
+    """
+    options = {
+        None: {},
+        True: {"assume_static_by_default": False},
+        False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
+    }[dynamic]
+    dynamo.TorchPatcher.patch()
+    compiling = getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)
+    with (
+        dynamo.convert_frame.compile_lock,
+        core.disable_current_modes(),
+        dynamo.config.patch(options),
+        dynamo.replaced(dynamo.pgo, "_CODE_STATE", sizes_seen),
+        dynamo.utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True),
+        dynamo.utils.get_metrics_context(),
+        compiling(),
+        dynamo.mode_stack_state,
+    ):
+        try:
+            yield
+        finally:
+            dynamo.TensorifyState.clear()
+
+
+def line_of(stack: list[traceback.FrameSummary] | None) -> SourceLine | None:
+    """The user's line in one of Dynamo's stacks."""
+    return users_line(SourceLine(f.filename, f.lineno or 0, f.line or "") for f in stack or ())
+
+
+def summary(reason: object) -> str:
+    """The gist of one of Dynamo's long messages."""
+    lines = [line.strip() for line in str(reason).strip().splitlines()] or [repr(reason)]
+    details = [line for line in lines if line.startswith("Explanation: ")][:1]
+    return ": ".join([lines[0].rstrip("."), *(d.removeprefix("Explanation: ") for d in details)])[
+        :400
+    ]

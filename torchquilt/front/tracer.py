@@ -1,0 +1,222 @@
+"""Find the traced code for a call, and trace it if there is none."""
+
+import collections
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from torchquilt._compat import dynamo
+from torchquilt.errors import QuiltError
+from torchquilt.front.backend import Backend
+from torchquilt.front.blocks import BlockTracer
+from torchquilt.front.names import Names
+from torchquilt.front.trace import Call, Frame, line_of, run_dynamo, summary, tracing
+from torchquilt.guards import ambient
+from torchquilt.guards.extract import Extraction, in_order
+from torchquilt.guards.guards import MODEL, Locals
+from torchquilt.regions.scope import Trace, log
+from torchquilt.regions.source import SourceLine
+
+#: How many versions of one function are traced. Calls that fit none of them then run eagerly.
+MAX_VERSIONS = 32
+
+
+class Tracer:
+    """Keeps one compiled model's traced frames. It shares none with torch or another model."""
+
+    def __init__(self, model: Any, backend: Backend, dynamic: bool | None, fullgraph: bool) -> None:
+        self.model = model
+        self.backend = backend
+        self.dynamic = dynamic
+        self.fullgraph = fullgraph
+        #: The versions of each function. Code objects compare by content.
+        self.frames: dict[types.CodeType, list[Frame]] = {}
+        #: Functions that Dynamo cannot trace, with why and where. They run as Python.
+        self.skipped: dict[types.CodeType, tuple[str, SourceLine | None]] = {}
+        #: Asked before anything is traced. It may raise, or return a frame from elsewhere.
+        self.on_miss: Callable[[Call], Frame | None] | None = None
+        self._sizes_seen: Any = None
+        backend.scope.on_close(self._uninstall)
+
+    def find(self, code: types.CodeType, local: Locals) -> Frame | None:
+        """The version of ``code`` that accepts these locals."""
+        frames = self.frames.get(code, ())
+        for frame in frames:
+            if frame.guards.holds(local):
+                if frame is not frames[0]:
+                    self.frames[code] = [frame, *(each for each in frames if each is not frame)]
+                return frame
+        return None
+
+    def frame_for(self, call: Call) -> Frame | None:
+        """The version to run for ``call``, traced now if need be. None means: run it as it is."""
+        if call.code in self.skipped:
+            return None
+        with dynamo.convert_frame.compile_lock:
+            frame = self.find(call.code, call.locals)
+            if frame is not None and frame.globals is not call.globals:
+                return None  # equal code in another module
+            if frame is None and self.on_miss is not None:
+                frame = self.on_miss(call)
+            if frame is None and call.code not in self.skipped:
+                frame = self._trace_or_give_up(call)
+            return frame
+
+    def add(self, frame: Frame) -> None:
+        """Keep ``frame``, to be tried first."""
+        self.frames[frame.original] = [frame, *self.frames.get(frame.original, ())]
+
+    def refusal(self, frame: Frame, call: Call) -> str:
+        """Why ``frame`` does not accept ``call``, in the user's names."""
+        failure = frame.guards.failure(call.locals)
+        if failure is None:
+            return "it is accepted"
+        names = Names.of_call(self.model, call.locals)
+        return f"{names(failure.what)}: expected {names(failure.expected)}, got {failure.got}"
+
+    def _trace_or_give_up(self, call: Call) -> Frame | None:
+        scope, where = self.backend.scope, self._where(call)
+        earlier = self.frames.get(call.code, ())
+        changed = self.refusal(earlier[0], call) if earlier else None
+        if changed and len(earlier) >= MAX_VERSIONS:
+            what = changed.partition(": expected")[0]
+            scope.fall_back(where, f"traced {MAX_VERSIONS} times, and {what} has changed again")
+            return None
+        try:
+            frame = self._trace(call)
+        except Exception as error:
+            self._give_up(call, error)
+            return None
+        name = next(iter(frame.graphs.values()), where)
+        if changed:
+            scope.traces.append(Trace("retrace", name, changed))
+        if frame.broken and all(frame.broken != (t.reason, t.source) for t in scope.traces):
+            scope.traces.append(Trace("break", name, *frame.broken))
+        self.add(frame)
+        return frame
+
+    def _give_up(self, call: Call, error: Exception) -> None:
+        """Leave the function to Python. If the fault is the model's, Python then raises it."""
+        cause = getattr(error, "inner_exception", error)
+        if isinstance(cause, QuiltError):
+            raise cause from cause.__cause__
+        reason, line = summary(cause), line_of(getattr(error, "real_stack", None))
+        unsupported = isinstance(error, dynamo.exc.Unsupported | dynamo.exc.SkipFrame)
+        if self.fullgraph and unsupported and "exception" not in reason.partition(":")[0].lower():
+            raise QuiltError(
+                f"fullgraph=True, but the graph breaks at {line}: {reason} "
+                "Change that line, or leave out fullgraph=True."
+            ) from error
+        if isinstance(error, dynamo.exc.SkipFrame) and "break" not in str(error).lower():
+            line = None  # there was nothing in it to trace
+        self.skipped[call.code] = reason if unsupported else f"tracing failed: {reason}", line
+        log.info("%s runs as Python", self._where(call), exc_info=error)
+
+    def _trace(self, call: Call) -> Frame:
+        if self._sizes_seen is None:
+            self._sizes_seen = collections.defaultdict(dynamo.pgo.CodeState)
+        names = Names.of_call(self.model, call.locals)
+        blocks = BlockTracer(self.backend.pipeline, names)
+        graphs: dict[str, str] = {}
+
+        def compile_graph(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            run, name = self.backend.compile(graph_module, inputs, names)
+            graphs[graph_module.meta.get("backend_id", name)] = name
+            return run
+
+        settings = ambient.settings()
+        with tracing(self._sizes_seen, self.dynamic):
+            with blocks.intercepting():
+                traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
+            output = traced.tracer_output.output_graph
+            with dynamo.compile_context(dynamo.CompileContext(output.dynamo_compile_id)):
+                guards = Extraction(output).guards(traced, call.code, settings)
+        block_guards, objects, block_code = blocks.outcome(output)
+        guards.guards = in_order([*guards.guards, *block_guards])
+        guards.roots["objects"].update(objects)
+        output.local_scope = {}
+        self.backend.scope.traces += blocks.report()
+        ended = output.compile_subgraph_reason
+        dynamo.skip_code(traced.bytecode)
+        return Frame(
+            *(call.code, traced.bytecode, guards, call.globals),
+            installed={name: call.globals[name] for name in output.installed_globals},
+            imports=dict(output.import_sources),
+            graphs=graphs,
+            traced_code=tuple({*output.tracing_context.traced_code, *block_code}),
+            broken=(summary(ended.reason), line_of(ended.user_stack))
+            if ended.graph_break
+            else None,
+        )
+
+    def _where(self, call: Call) -> str:
+        if MODEL not in call.locals:
+            return call.code.co_qualname
+        return str(getattr(self.model, "__qualname__", type(self.model).__name__))
+
+    def _uninstall(self) -> None:
+        for frame in (frame for frames in self.frames.values() for frame in frames):
+            for name in frame.installed:
+                frame.globals.pop(name, None)
+        self.frames.clear()
+
+
+def _split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Under DDP, compile a graph per gradient bucket, so that reducing overlaps the backward."""
+    parallel = DistributedDataParallel._get_active_ddp_module()
+    if parallel is None or dynamo.utils.get_optimize_ddp_mode() != "ddp_optimizer":
+        return backend
+    split: Callable[..., Any] = dynamo.DDPOptimizer(parallel.bucket_bytes_cap, backend).compile_fn
+    return split
+
+
+class FrameHook:
+    """What Python calls for each new frame after a graph break, while the hook is set."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        # Dynamo's cache keeps its entries apart by this, and holds it for good.
+        self._torchdynamo_orig_backend = object()
+        self._managers: list[Any] = []
+        tracer.backend.scope.on_close(self._forget)
+
+    def __call__(self, python_frame: Any, _cache_entry: Any, _frame_state: Any) -> Any:
+        code = python_frame.f_code
+        if code in self._tracer.skipped:
+            return dynamo.ConvertFrameReturn(apply_to_code=False)
+        dynamo.convert_frame.input_codes.add(code)
+        if _never_traced(python_frame):
+            return dynamo.ConvertFrameReturn()
+        call = Call(code, python_frame.f_globals, python_frame.f_locals, python_frame.closure or ())
+        worthwhile = not dynamo.dispatch_modes() and (
+            code in self._tracer.frames or dynamo.convert_frame.has_tensor_in_frame(python_frame)
+        )
+        frame = self._tracer.frame_for(call) if worthwhile else None
+        if frame is None:
+            return dynamo.ConvertFrameReturn(apply_to_code=False)
+        alive = weakref.ref(frame.guards)
+        manager = dynamo.guard_manager(lambda local: bool((g := alive()) and g.holds(local)))
+        self._managers.append(manager)
+        compile_id = dynamo.convert_frame.get_compile_id({})
+        return dynamo.wrap_guarded_code(dynamo.GuardedCode(frame.code, manager, compile_id))
+
+    def _forget(self) -> None:
+        while self._managers:
+            dynamo.forget(self._managers.pop())
+
+
+def _never_traced(python_frame: Any) -> bool:
+    """Generators, generated code, setters, and what torch lists as not to be traced."""
+    code = python_frame.f_code
+    return bool(
+        code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+        or code.co_name in ("__setattr__", "<module>")
+        or (code.co_filename == "<string>" and code.co_name in ("<lambda>", "__new__"))
+        or code.co_filename.startswith("<quilt")
+        or dynamo.trace_rules.check(code)
+    )

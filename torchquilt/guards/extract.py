@@ -1,0 +1,194 @@
+"""Turn the guards that Dynamo collected while tracing into ours."""
+
+import builtins
+import copy
+import enum
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchquilt._compat import dynamo
+from torchquilt.guards.ambient import Ambient
+from torchquilt.guards.guard import Guard, Identity, TensorKind, tensor_facts
+from torchquilt.guards.guards import Guards
+from torchquilt.guards.paths import LOCALS, Path, Values
+
+#: Dynamo's kinds that ``Ambient`` covers, or that the front never traces under.
+_AMBIENT = {
+    *("GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "GLOBAL_STATE", "DEFAULT_DEVICE"),
+    *("TORCH_FUNCTION_STATE", "FSDP_TRAINING_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
+}
+_BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"}
+_BY_VALUE = {"EQUALS_MATCH", "CONSTANT_MATCH", "BOOL_MATCH", "NONE_MATCH"}
+_ONE_PER_PATH = {"type", "is", "equals", "tensor", "length", "keys", "keys in any order"}
+_PLAIN_KEYS = (str, int, float, bytes, types.NoneType, tuple, torch.dtype, torch.device)
+
+
+class Foreign(Exception):
+    """Only Dynamo can check this guard."""
+
+
+class Extraction:
+    """The guards of one finished trace. ``output`` is Dynamo's ``OutputGraph``."""
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+        self._paths: dict[Any, Path] = {}
+        self.objects: dict[str, Any] = {}
+        self.roots = {"G": output.global_scope, "objects": self.objects}
+        self.values = Values({**self.roots, LOCALS: output.local_scope})
+
+    def path(self, source: Any) -> Path:
+        """The path for one of Dynamo's sources."""
+        if source not in self._paths:
+            self._paths[source] = self._path(source)
+        return self._paths[source]
+
+    def translate(self) -> tuple[list[Guard], list[Any]]:
+        """Our guards, and those of Dynamo's that have no counterpart."""
+        ours: list[Guard] = []
+        foreign: list[Any] = []
+        for guard in self._output.guards:
+            kind = guard.create_fn_name()
+            if kind not in _AMBIENT and kind != "SHAPE_ENV":
+                try:
+                    ours += list(self._translate(guard, kind))
+                except Foreign:
+                    foreign.append(guard)
+        return ours, foreign
+
+    def guards(self, traced: Any, code: types.CodeType, settings: dict[str, Any]) -> Guards:
+        """All of the frame's guards. ``traced`` is the ``DynamoOutput`` for ``code``."""
+        ours, foreign = self.translate()
+        tensors = dict.fromkeys(guard.path for guard in ours if guard.kind == "tensor")
+        distinct = {
+            id(self.values[path]): path
+            for path in tensors
+            if not isinstance(self.values[path], torch.nn.Parameter) and "___" not in path[-1]
+        }
+        guards = Guards(in_order(ours), Ambient(settings), (), [*distinct.values()], self.roots)
+        sizes = [guard for guard in self._output.guards if guard.create_fn_name() == "SHAPE_ENV"]
+        shape_env = self._output.shape_env
+        if foreign or shape_env.var_to_range:
+            context = self._output.tracing_context.guards_context
+            context.dynamo_guards = dynamo.GuardsSet()
+            context.dynamo_guards.inner.update([*sizes, *foreign])
+            context.aotautograd_guards.clear()  # the front checks aliasing on every call
+            manager = traced.build_guards(code).guard_manager
+            guards.sizes = [text for guard in sizes for text in guard.code_list or ()]
+            guards.foreign = [f"{g.name or 'the call'} ({g.create_fn_name()})" for g in foreign]
+            guards.foreign_check = manager.check if foreign else None
+        return guards
+
+    def _path(self, source: Any) -> Path:
+        kinds = dynamo.source
+        if isinstance(source, kinds.LocalSource):
+            return LOCALS, source._name_template.replace("L", "{0}", 1)
+        if isinstance(source, kinds.GlobalSource):
+            return self._global(source.global_name)
+        if isinstance(source, kinds.GlobalWeakRefSource):
+            return *self._global(source.global_name), "{0}()"
+        if isinstance(source, kinds.ImportSource):
+            return (source.name,)
+        if not isinstance(source, kinds.ChainedSource):
+            raise Foreign
+        base, step = self.path(source.base), source._name_template
+        if isinstance(key := getattr(source, "index", None), kinds.Source):
+            if not isinstance(key, kinds.ConstDictKeySource) or self.path(key.base) != base:
+                raise Foreign
+            name = self.values[self.path(key)]
+            # By name where possible: keyword arguments may come in any order.
+            step = f"list(dict.values({{0}}))[{key.index}]"
+            if type(name) is str and "{" not in name and "}" not in name:
+                step = f"{{0}}[{name!r}]"
+        elif isinstance(source, kinds.TypeDictSource):
+            step = "class_dict({0})"
+        elif isinstance(source, kinds.DefaultsSource):
+            return *base, f"{{0}}.{source.field}", f"{{0}}[{source.idx_key!r}]"
+        return base if step == "{0}" else (*base, step)
+
+    def _global(self, name: str) -> Path:
+        """Dynamo puts names of its own among a frame's globals. Go to what they stand for."""
+        value = self._output.global_scope.get(name)
+        if name in self._output.import_sources:
+            return (f"module({self._output.import_sources[name]!r})",)
+        if name not in self._output.installed_globals:
+            return "G", f"{{0}}[{name!r}]"
+        if value is vars(builtins):
+            return ("vars(module('builtins'))",)
+        self.objects[name] = value
+        return (f"objects[{name!r}]",)
+
+    def _translate(self, guard: Any, kind: str) -> Iterator[Guard]:
+        source = guard.originating_source
+        path = self.path(source)
+        value = self.values[path]
+        given = guard.create_fn.keywords if isinstance(guard.create_fn, functools.partial) else {}
+        if kind == "CLOSURE_MATCH" and type(value) is types.FunctionType:
+            yield Guard((*path, "{0}.__code__"), "is", Identity(value.__code__))
+        elif kind in _BY_IDENTITY or kind == "CLOSURE_MATCH":
+            yield Guard(path, "is", Identity(value))
+        elif kind in _BY_VALUE:
+            if isinstance(value, types.CodeType | type | enum.Enum):
+                yield Guard(path, "is", Identity(value))
+            else:
+                kept = copy.deepcopy(value) if type(value) in (list, set) else value
+                yield Guard(path, "equals", kept)
+        elif kind == "TYPE_MATCH":
+            yield Guard(path, "type", Identity(type(value)))
+        elif kind in ("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"):
+            # Dynamo ignores hooks that are added later. We do not.
+            yield Guard(path, "type", Identity(type(value)))
+            yield Guard(path, "length", len(value))
+        elif kind in ("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"):
+            yield self._keys(path, value, ordered=source in self._output.guard_on_key_order)
+        elif kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"):
+            yield Guard(path, "contains" if given["key"] in value else "lacks", given["key"])
+        elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            yield Guard((*path, "{0}.__dict__"), "lacks", given["attr"])
+        elif kind == "HASATTR":
+            present = hasattr(value, given["attr"])
+            yield Guard(path, "has attribute" if present else "lacks attribute", given["attr"])
+        elif kind in ("NOT_NONE_MATCH", "WEAKREF_ALIVE"):
+            yield Guard(path, "not None", None)
+        elif kind == "DUPLICATE_INPUT":
+            if self.values[other := self.path(given["source_b"])] is value:
+                yield Guard(path, "same", other)
+        elif kind == "TENSOR_MATCH" and not value.is_nested:
+            yield from self._tensor(guard, path, value)
+        else:
+            raise Foreign
+
+    def _keys(self, path: Path, value: Any, ordered: bool) -> Guard:
+        keys = list(value.keys())
+        if not ordered and isinstance(value, dict) and all(type(key) is str for key in keys):
+            return Guard(path, "keys in any order", frozenset(keys))
+        return Guard(
+            path, "keys", [k if type(k) in (*_PLAIN_KEYS, bool) else Identity(k) for k in keys]
+        )
+
+    def _tensor(self, guard: Any, path: Path, value: torch.Tensor) -> Iterator[Guard]:
+        if dynamo.match_on_id(guard):
+            yield Guard(path, "is", Identity(value))
+        kind = TensorKind(*tensor_facts(value))
+        traced = self._output.input_source_to_sizes_strides.get(guard.originating_source)
+        shape, strides = (traced["size"], traced["stride"]) if traced else kind[6:]
+        strides = _fixed(strides) if kind.strides else ()
+        yield Guard(path, "type", Identity(type(value)))
+        yield Guard(path, "tensor", kind._replace(shape=_fixed(shape), strides=strides))
+
+
+def _fixed(sizes: Iterable[Any]) -> tuple[int | None, ...]:
+    return tuple(
+        size if type(size) is int else int(size.node.expr) if size.node.expr.is_number else None
+        for size in sizes
+    )
+
+
+def in_order(guards: Iterable[Guard]) -> list[Guard]:
+    """Each guard once, shorter paths first, and a value's type before anything else about it."""
+    unique = {(g.path, g.kind, None if g.kind in _ONE_PER_PATH else g.expected): g for g in guards}
+    return sorted(unique.values(), key=lambda g: (len(g.path), g.kind != "type"))

@@ -1,0 +1,178 @@
+"""One guard: a path, a kind of test, and what the test expects."""
+
+import enum
+import math
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchquilt._compat import dynamo
+from torchquilt.guards.paths import Path
+from torchquilt.regions.canonical import code_digest, dotted_name
+
+_ABSENT = object()
+
+
+class Guard(NamedTuple):
+    """``TESTS[kind](value at path, expected)`` must be true.
+
+    The kind ``"same"`` is apart: it expects another path, which must lead to the same object.
+    """
+
+    path: Path
+    kind: str
+    expected: Any
+
+
+class Identity:
+    """One particular object; or, from a file, any object with its description."""
+
+    def __init__(self, value: Any = _ABSENT, description: str | None = None) -> None:
+        self.value = value
+        self._description = description
+
+    def matches(self, value: Any) -> bool:
+        """Whether ``value`` is the object."""
+        if value is self.value:
+            return True
+        if self._description is None or describe(value) != self._description:
+            return False
+        self.value = value
+        return True
+
+    def __repr__(self) -> str:
+        return self._description or describe(self.value)
+
+
+def describe(value: Any) -> str:
+    """What stands for an object's identity in another process: its name, and its code."""
+    match value:
+        case types.ModuleType():
+            text = f"module {value.__name__}"
+        case types.CodeType():
+            text = f"the code of {value.co_qualname} #{code_digest(value)[:16]}"
+        case types.FunctionType():
+            text = f"{dotted_name(value)} #{code_digest(value.__code__)[:16]}"
+        case types.MethodType():
+            text = describe(value.__func__)
+        case enum.Enum():
+            text = f"{dotted_name(type(value))}.{value.name}"
+        case torch.Tensor():
+            text = "one particular tensor"
+        case _ if isinstance(getattr(value, "__qualname__", None), str):
+            text = dotted_name(value)
+        case _ if isinstance(getattr(value, "__name__", None), str):
+            text = f"{dotted_name(type(value))} {value.__name__}"
+        case _:
+            text = f"one particular {dotted_name(type(value))}"
+    return text.replace("__mp_main__", "__main__")
+
+
+class TensorKind(NamedTuple):
+    """All that traced code assumes of a tensor. None stands for a dynamic size or stride."""
+
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    layout: torch.layout
+    conjugate: bool
+    negative: bool
+    shape: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+
+    def __repr__(self) -> str:
+        def listed(sizes: tuple[int | None, ...]) -> str:
+            return f"[{', '.join('*' if size is None else str(size) for size in sizes)}]"
+
+        flags = [name for name in ("requires_grad", "conjugate", "negative") if getattr(self, name)]
+        place = f"strides {listed(self.strides)}" if self.layout is torch.strided else self.layout
+        head = f"{str(self.dtype).removeprefix('torch.')}{listed(self.shape)} on {self.device}"
+        return ", ".join([head, str(place), *flags])
+
+
+def tensor_facts(t: torch.Tensor) -> tuple[Any, ...]:
+    """The fields of ``TensorKind`` for ``t``."""
+    if type(t) is not torch.Tensor and torch.overrides.has_torch_function_unary(t):
+        with dynamo.disable_torch_function():
+            return tensor_facts(t)
+    layout = t.layout
+    strides = t.stride() if layout is torch.strided else ()
+    return t.dtype, t.device, t.requires_grad, layout, t.is_conj(), t.is_neg(), t.shape, strides
+
+
+def _is_tensor_like(value: torch.Tensor, expected: TensorKind) -> bool:
+    facts = tensor_facts(value)
+    if facts == expected:
+        return True
+    wanted, found = expected.shape + expected.strides, (*facts[6], *facts[7])
+    return (
+        facts[:6] == expected[:6]
+        and len(wanted) == len(found)
+        and all(size is None or size == got for size, got in zip(wanted, found, strict=True))
+    )
+
+
+def equal(value: Any, expected: Any) -> bool:
+    """Equal in type and value. NaN equals NaN, and 0.0 does not equal -0.0."""
+    if isinstance(expected, Identity):
+        return expected.matches(value)
+    if type(value) is not type(expected):
+        return False
+    if isinstance(value, tuple | list):
+        return len(value) == len(expected) and all(map(equal, value, expected))
+    if isinstance(value, float) and (value == 0 or math.isnan(value)):
+        return repr(value) == repr(expected)
+    return bool(value == expected)
+
+
+def _has_keys(value: Any, expected: list[Any]) -> bool:
+    return equal(list(value.keys()), expected)
+
+
+TESTS: dict[str, Callable[[Any, Any], bool]] = {
+    "type": lambda value, expected: expected.matches(type(value)),
+    "is": lambda value, expected: expected.matches(value),
+    "equals": equal,
+    "tensor": _is_tensor_like,
+    "length": lambda value, expected: len(value) == expected,
+    "keys": _has_keys,
+    "keys in any order": lambda value, expected: dict.keys(value) == expected,
+    "contains": lambda value, key: key in value,
+    "lacks": lambda value, key: key not in value,
+    "has attribute": hasattr,
+    "lacks attribute": lambda value, name: not hasattr(value, name),
+    "not None": lambda value, _: value is not None,
+}
+
+
+def complaint(guard: Guard, value: Any) -> tuple[str, str]:
+    """What a failed guard expected, and what came."""
+    kind, expected = guard.kind, guard.expected
+    match kind:
+        case "type":
+            return f"a {expected!r}", f"a {describe(type(value))}"
+        case "is":
+            same = describe(value) == repr(expected)
+            return repr(expected), "another one" if same else describe(value)
+        case "equals":
+            return _brief(expected), _brief(value)
+        case "tensor":
+            return repr(expected), repr(TensorKind(*tensor_facts(value)))
+        case "length":
+            return f"{expected} items", str(len(value))
+        case "keys":
+            return f"the keys {_brief(expected)}", _brief(list(value.keys()))
+        case "keys in any order":
+            return f"the keys {_brief(sorted(expected))}", _brief(list(value.keys()))
+        case "contains" | "has attribute":
+            return f"it to have {expected!r}", "none"
+        case "lacks" | "lacks attribute":
+            return f"it to have no {expected!r}", "one"
+    return "a value", "None"
+
+
+def _brief(value: Any) -> str:
+    text = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+    return text if len(text) <= 200 else text[:197] + "..."

@@ -1,0 +1,147 @@
+"""Tell cheaply that guards on long-lived objects, which held once, still hold.
+
+A model's guards number in the thousands, and nearly all read a dictionary that has not changed
+since the last call. So the watch remembers the objects on their paths, and compares the version
+that CPython keeps for each dictionary. It looks closer only where a version has moved.
+"""
+
+import operator
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchquilt._compat import dynamo
+from torchquilt.guards.guard import TESTS, Guard
+from torchquilt.guards.paths import Path, Values, attribute_of, getter, is_item
+
+_IMMUTABLE = (types.NoneType, bool, int, float, str, bytes, frozenset, torch.dtype, torch.device)
+_HEAP_TYPE = 1 << 9
+
+#: A path, a test, and the test's two arguments.
+_Recheck = tuple[Path, Callable[[Any, Any], bool], Any, Any]
+
+
+class Watch:
+    """Watches ``guards``, which all hold for ``values``. It keeps those values alive."""
+
+    def __init__(self, guards: Iterable[Guard], paths: Iterable[Path], values: Values) -> None:
+        self._values = values
+        self._behind: dict[int, list[_Recheck]] = {}
+        self._dicts: list[dict[Any, Any]] = []
+        self._empty: list[Any] = []
+        self._rechecks: list[_Recheck] = []
+        self._steps: list[Path] = []
+        typed: dict[int, Any] = {}
+        tensors: dict[int, torch.Tensor] = {}
+        for path in paths:
+            self._watch_step(path, typed)
+        for guard in guards:
+            value = values[guard.path]
+            if guard.kind == "tensor" and value.layout is torch.strided and not value.is_nested:
+                tensors[id(value)] = value
+            elif guard.kind == "type":
+                # Only an instance of a class written in Python can be given another class.
+                if type(value).__flags__ & _HEAP_TYPE:
+                    typed[id(value)] = value
+            else:
+                self._watch_value(guard, value)
+        self._typed = [value for key, value in typed.items() if key not in tensors]
+        self._types = list(map(type, self._typed))
+        self._versions = list(map(dynamo.dict_version, self._dicts))
+        self._empty = list({id(each): each for each in self._empty}.values())
+        self._getters = [getter(path[-1]) for path in self._steps]
+        self._parents = [values[path[:-1]] for path in self._steps]
+        self._children = [values[path] for path in self._steps]
+        self._tensors = tuple(tensors.values())
+        self._tensors_unchanged = dynamo.TensorGuards(
+            *self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+
+    def quiet(self) -> bool:
+        """True if nothing has changed. False says only that the guards must be read in full."""
+        versions = list(map(dynamo.dict_version, self._dicts))
+        if versions != self._versions:
+            moved = map(operator.ne, versions, self._versions)
+            for members, has_moved in zip(self._dicts, moved, strict=True):
+                if has_moved and not _all_pass(self._behind[id(members)]):
+                    return False
+            self._versions = versions
+        found = map(operator.call, self._getters, self._parents)
+        return (
+            not any(self._empty)
+            and list(map(type, self._typed)) == self._types
+            and all(map(operator.is_, found, self._children))
+            and self._tensors_unchanged(*self._tensors)
+            and _all_pass(self._rechecks)
+        )
+
+    def replaced(self, paths: Iterable[Path], now: Values) -> list[Path]:
+        """Those of ``paths`` that lead to another object now, though their parents do not."""
+        was = self._values
+        return [
+            path
+            for path in paths
+            if path in was and was[path] is not now[path] and was[path[:-1]] is now[path[:-1]]
+        ]
+
+    def _watch_step(self, path: Path, typed: dict[int, Any]) -> None:
+        step, parent, child = path[-1], self._values[path[:-1]], self._values[path]
+        if type(parent) is tuple or step == "{0}.__closure__":
+            return
+        members = None
+        if is_item(step) and type(parent) in (dict, OrderedDict):
+            members = parent
+        elif (name := attribute_of(step)) and _is_own_attribute(parent, name, child):
+            members, typed[id(parent)] = vars(parent), parent
+        if members is None:
+            self._steps.append(path)
+        else:
+            self._behind_version(members, (path, _leads_to, (getter(step), parent), child))
+
+    def _watch_value(self, guard: Guard, value: Any) -> None:
+        if guard.kind in ("is", "same", "not None") or _is_immutable(value):
+            return
+        if guard.kind == "length" and type(value) is tuple:
+            return
+        recheck = (guard.path, TESTS[guard.kind], value, guard.expected)
+        on_keys = type(value) in (dict, OrderedDict) and "attribute" not in guard.kind
+        if on_keys and not value and guard.kind != "lacks":
+            self._empty.append(value)
+        # An OrderedDict can be reordered with no change to its version.
+        elif on_keys and (type(value) is dict or guard.kind != "keys"):
+            self._behind_version(value, recheck)
+        else:
+            self._rechecks.append(recheck)
+
+    def _behind_version(self, members: dict[Any, Any], recheck: _Recheck) -> None:
+        if id(members) not in self._behind:
+            self._dicts.append(members)
+        self._behind.setdefault(id(members), []).append(recheck)
+
+
+def _all_pass(rechecks: list[_Recheck]) -> bool:
+    return all(test(value, expected) for _, test, value, expected in rechecks)
+
+
+def _leads_to(start: tuple[Callable[[Any], Any], Any], child: Any) -> bool:
+    return start[0](start[1]) is child
+
+
+def _is_own_attribute(owner: Any, name: str, value: Any) -> bool:
+    """Whether ``owner.name`` comes straight from the instance's dictionary."""
+    cls = type(owner)
+    if cls.__getattribute__ not in (object.__getattribute__, types.ModuleType.__getattribute__):
+        return False
+    members = getattr(owner, "__dict__", None)
+    if type(members) is not dict:
+        return False
+    if name == "__dict__":
+        return True
+    return name in members and members[name] is value and not hasattr(cls, name)
+
+
+def _is_immutable(value: Any) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
