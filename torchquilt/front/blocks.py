@@ -118,7 +118,7 @@ class BlockTracer:
 
     def _kind(self, module: torch.nn.Module) -> Any:
         cls = type(module)
-        named = [block for each in self._sharing for block in getattr(each, "blocks", ())]
+        named = [block for each in self._sharing for block in each.blocks]
         if named:
             if not any(
                 b == cls.__name__ or (isinstance(b, type) and issubclass(cls, b)) for b in named

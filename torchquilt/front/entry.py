@@ -83,7 +83,7 @@ class Entry:
         self._report_skipped()
         if scope.stats.traces != traces:
             for transform in tracer.backend.pipeline:
-                getattr(transform, "check_call", id)(scope)
+                transform.check_call(scope)
         return result
 
     def _report_skipped(self) -> None:
