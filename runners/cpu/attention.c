@@ -27,7 +27,6 @@ INLINE Vec exp_of(Vec x) {
     Vec series = r * (1.f / 5040) + 1.f / 720;
     series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
     series = (series * r + 1) * r + 1;
-    typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
     return choose(x < -87.f, (Vec){0}, series * (Vec)(((Bits)shifted + 127) << 23));
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core, cpu
-from torchquilt.runners.cpu import python_steps
+from torchquilt.runners.cpu import dropout, python_steps
 from torchquilt.runners.cpu.kernel import Kernel, check
 from torchquilt.runners.cpu.library import Library
 from torchquilt.runners.cpu.trace import Step, View
@@ -28,7 +28,7 @@ class LaunchList:
             if native:
                 self._calls += _launches(run, arena, library)
             else:
-                self._calls += [python_steps.bind(step, arena) for step in run]
+                self._calls += [_bound(step, arena, library) for step in run]
         opaque = (not isinstance(step.function, (Kernel, core.OpOverload)) for step in steps)
         # An opaque callable may use autograd inside, so it needs the dispatcher whole.
         self._guard = torch.no_grad if any(opaque) else cpu.BelowAutograd
@@ -46,6 +46,15 @@ class LaunchList:
 
 def _is_native(step: Step) -> bool:
     return isinstance(step.function, Kernel)
+
+
+def _bound(
+    step: Step, arena: torch.UntypedStorage, library: Library | None
+) -> Callable[[], object]:
+    call = python_steps.bind(step, arena)
+    if library is not None and step.function is torch.ops.aten.native_dropout.default:
+        return dropout.bind(step, arena, library, call)
+    return call
 
 
 def _launches(

@@ -4,6 +4,7 @@
 #include "matmul.c"
 #include "attention.c"
 #include "convolution.c"
+#include "dropout.c"
 
 typedef const char *(*Entry)(const int64_t *words);
 

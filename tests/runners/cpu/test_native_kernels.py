@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchquilt.runners.cpu import library
+from torchquilt.runners.cpu import dropout, library
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel
 
@@ -158,3 +158,44 @@ def test_results_do_not_depend_on_the_number_of_threads():
         torch.testing.assert_close([replayed(*case) for case in cases], alone, rtol=0, atol=0)
     finally:
         torch.set_num_threads(before)
+
+
+def record_dropout(x, p):
+    def region(x):
+        return torch.native_dropout(x, p, True)
+
+    region.transparent = True
+    if dropout._faithful_kernel(library.load()) is None:
+        pytest.skip("this build of torch draws its masks from MKL")
+    return CpuDriver().record(region, [x], x.device, None)
+
+
+@pytest.mark.parametrize(("size", "p"), [(1024, 0.1), (1248, 0.5), (1251, 1e-20), (40001, 0.999)])
+def test_dropout_gives_eagers_bits_and_random_state(size, p):
+    x = torch.randn(size)
+    x[:8] = torch.tensor([torch.inf, torch.nan]).repeat(4)
+    recording = record_dropout(x, p)
+    for earlier_draws in (0, 1, 623, 624, 625):
+        torch.manual_seed(size)
+        torch.rand(earlier_draws)
+        before = torch.get_rng_state()
+        expected, after = torch.native_dropout(x, p, True), torch.get_rng_state()
+        torch.set_rng_state(before)
+        with torch.profiler.profile() as profile:
+            recording.replay()
+        assert "aten::native_dropout" not in {event.name for event in profile.events()}
+        torch.testing.assert_close(recording.outputs, expected, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(torch.get_rng_state(), after)
+
+
+def test_dropout_does_not_reuse_numbers_that_were_drawn_meanwhile(monkeypatch):
+    x = torch.randn(2000)
+    recording = record_dropout(x, 0.5)
+    kernel = dropout._faithful_kernel(library.load())
+    entry = kernel.entry
+    monkeypatch.setattr(kernel, "entry", lambda words: (torch.rand(5), entry(words))[1])
+    torch.manual_seed(1)
+    recording.replay()
+    torch.manual_seed(1)
+    torch.rand(5)
+    assert torch.equal(recording.outputs[1], torch.native_dropout(x, 0.5, True)[1])
