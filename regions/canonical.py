@@ -111,7 +111,11 @@ def value_text(value: Any) -> str:
         return f"[{', '.join(map(value_text, value))}]"
     if not isinstance(value, torch.Tensor):
         return str(value)
-    strides = value.stride() if value.layout is torch.strided else value.layout
+    strides: Any = value.layout
+    if value.layout is torch.strided:
+        # The stride of a dimension of size one is never used.
+        pairs = zip(value.shape, value.stride(), strict=True)
+        strides = [0 if type(size) is int and size == 1 else step for size, step in pairs]
     flags = " conj" * value.is_conj() + " neg" * value.is_neg()
     return f"{value.dtype}{list(value.shape)} strides {strides} on {value.device}{flags}"
 

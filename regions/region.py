@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from torchquilt.regions.canonical import digest, node_lines
+from torchquilt.regions.canonical import digest, node_lines, value_text
 from torchquilt.regions.display import Displayed
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.port import Port
@@ -102,7 +102,8 @@ class Region(Displayed):
         inputs = _nodes(self.inputs)
         lines = node_lines(self._owner, list(self.nodes), inputs)
         position = {node: i for i, node in enumerate([*inputs, *self.nodes])}
-        lines.append(f"return {[position[node] for node in _nodes(self.outputs)]}")
+        returned = (f"%{position[n]} {value_text(n.meta.get('val'))}" for n in _nodes(self.outputs))
+        lines.append(f"return {', '.join(returned)}")
         if not self.is_dynamic:
             return tuple(lines)
         names: dict[str, str] = {}

@@ -54,9 +54,15 @@ class Backend:
         _guard_hooks()
         root = {"L['self']": "", "L['fn']": "", "L['fn'].__self__": ""}
         try:
-            return self.compile(graph_module, inputs, Names(root))[0]
+            run, _ = self.compile(graph_module, inputs, Names(root))
+            # torch.compile does not tell us when a call ends. A graph with no break may end one.
+            if not getattr(
+                getattr(graph_module, "compile_subgraph_reason", None), "graph_break", True
+            ):
+                self.pipeline.check_call(self.scope)
         except QuiltError as error:
             return _raising(error)
+        return run
 
 
 def backend(transforms: registry.Transforms = None) -> Backend:

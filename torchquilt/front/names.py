@@ -17,6 +17,7 @@ _SIMPLIFICATIONS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"\.(?:_modules|_parameters|_buffers|__dict__)\[(['\"])(.*?)\1\]", r".\2"),
+        (r"\.(?:_modules|_parameters|_buffers)\.", "."),
         (r"G\['__import_\w+'\]\.|module\('__main__'\)\.", ""),
         (r"module\('([\w.]+)'\)", r"\1"),
         (r"\b(?:L\['kwargs'\]|L|G)\[(['\"])(.*?)\1\]", r"\2"),
@@ -89,5 +90,5 @@ class Names:
 def _origin(expression: str, value: Any) -> Origin:
     if isinstance(value, torch.nn.Parameter):
         return Origin.PARAMETER
-    is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in expression
+    is_buffer = isinstance(value, torch.Tensor) and "_buffers" in expression
     return Origin.BUFFER if is_buffer else Origin.ARGUMENT
