@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from functools import singledispatch
-from typing import TypeVar
+from typing import Any, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -20,10 +20,20 @@ def text(value: object) -> str:
     return object.__repr__(value)
 
 
+@singledispatch
+def records(value: object) -> list[dict[str, Any]]:
+    """The rows of a table, as dicts of plain values. The views register the implementation."""
+    raise TypeError(f"{type(value).__name__} has no records")
+
+
 class Displayed:
     """Shows in notebooks and terminals through the views."""
 
     __slots__ = ()
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """Its table as a dict of plain values per row, for ``pandas.DataFrame``."""
+        return records(self)
 
     def _repr_html_(self) -> str | None:
         return html(self)

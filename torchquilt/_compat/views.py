@@ -1,0 +1,21 @@
+"""What dumps and the CUDA plan need."""
+
+from typing import Any
+
+from torchquilt._compat import lazy_names
+
+_find = lazy_names(
+    globals(),
+    {
+        "GuardOnDataDependentSymNode": (
+            "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode"
+        ),
+        "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+        "fake_settings": "torch._subclasses.fake_tensor:fake_tensor_tls",
+        "find_custom_op": "torch._library.custom_ops:_maybe_get_opdef",
+    },
+)
+
+
+def __getattr__(name: str) -> Any:
+    return _find(name)

@@ -1,0 +1,191 @@
+"""What a report opens with: what costs the most, and what to do about it."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from torchquilt.views.schema import Event, Finding, ReportData, Source
+from torchquilt.views.wording import counted, numbered, size, some, without_numbers
+
+T = TypeVar("T")
+
+#: Copying more than this per call is worth a user's attention.
+MANY_BYTES = 1 << 20
+
+#: Advice for a reason, by the first pattern that it matches.
+_ADVICE = (
+    (r"\bprint\b|logg(er|ing)", "Move the printing or logging out of the compiled code."),
+    (
+        r"\bitem\b|tolist|_local_scalar|value on the host|data-dependent (branch|jump)",
+        "Keep the value in a tensor (torch.where in place of `if`), or read it after the call.",
+    ),
+    (
+        r"nonzero|masked_select|unique|depends? on (the )?(data|values)|data-dependent",
+        "Keep shapes fixed: multiply by a mask or use torch.where, in place of selecting.",
+    ),
+    (
+        r"another device|between devices|\bon (the )?cpu\b|\bhost\b",
+        "Make the tensor on the model's device (device=x.device), or move it outside the call.",
+    ),
+    (r"linalg|synchroni[sz]", "Move this op out of the compiled code, or to its start or end."),
+    (r"C\+\+ compiler", "Install g++, or name a compiler in CXX."),
+    (
+        r"max_captures|new shapes|ever-new|keeps? changing",
+        "Pad inputs to a few sizes with tq.Buckets, or raise max_captures.",
+    ),
+    (r"moved?\b|moving", "Update the tensor in place (copy_), or name it in copied=."),
+    (r"backward", "Run each backward before the next forward, or evaluate under torch.no_grad()."),
+    (r"shape|size", "Pass dynamic=True, or pad inputs to a few sizes with tq.Buckets."),
+)
+
+
+def advice_for(reason: str, otherwise: str) -> str:
+    """What to do about ``reason``."""
+    matching = (advice for pattern, advice in _ADVICE if re.search(pattern, reason, re.IGNORECASE))
+    return next(matching, otherwise)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """``items`` in lists of equal key, in order of first appearance."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def alike(events: Iterable[Event], kind: str) -> list[list[Event]]:
+    """The events of one kind, in groups with one cause, the most frequent first."""
+    chosen = (event for event in events if event["kind"] == kind)
+    groups = grouped(chosen, lambda event: (event["reason"], str(event["source"])))
+    return sorted(groups, key=lambda group: -sum(event["count"] for event in group))
+
+
+def findings(data: ReportData) -> list[Finding]:
+    """Most important first: slow calls, then cuts in the replay, then repeated work."""
+    found = [
+        *_events(data, "stopped"),
+        *_events(data, "cpu stand-in"),
+        *_events(data, "fallback"),
+        *_events(data, "break"),
+        *_uncaptured(data),
+        *_events(data, "retrace"),
+        *_recaptures(data),
+        *_idle_passes(data),
+        *_copies(data),
+        *_events(data, "block refused"),
+        *_near_matches(data),
+        *_progress(data),
+    ]
+    return sorted(found, key=lambda finding: not finding["urgent"])
+
+
+def _finding(
+    kind: str, urgent: bool, what: str, advice: str, source: Source | None = None
+) -> Finding:
+    what = what.rstrip(".") + "."
+    return Finding(kind=kind, urgent=urgent, what=what, source=source, advice=advice)
+
+
+_EVENTS = {
+    "stopped": (
+        "The plan covers only the start of the call",
+        "Fake tensors hold no values. Keep the value in a tensor, or plan each part alone.",
+    ),
+    "cpu stand-in": (
+        "The plan takes every CPU tensor for a CUDA one",
+        "So it shows no work on the host and no copy to it. Look for those on a GPU.",
+    ),
+    "fallback": (
+        "{where} ran the slow way {times}",
+        "The results were right. CUDAGraphRunner(strict=True) raises at the call that causes it.",
+    ),
+    "break": (
+        "Tracing stopped in {where}, so Python runs between graphs on every call",
+        "Rewrite that line with tensor ops, or move it out. fullgraph=True gives the whole error.",
+    ),
+    "retrace": (
+        "{where} was traced again {times}",
+        "Each trace compiles again. Keep that value the same, or pass it as a tensor.",
+    ),
+    "block refused": (
+        "{where} could not be traced once for all its repeats",
+        "That makes the first call slower. Equal regions still share their code.",
+    ),
+}
+
+
+def _events(data: ReportData, kind: str) -> Iterator[Finding]:
+    template, otherwise = _EVENTS[kind]
+    for group in alike(data["events"], kind):
+        reason, count = group[0]["reason"], sum(event["count"] for event in group)
+        where = numbered([event["where"] for event in group])
+        what = template.format(where=where, times="once" if count == 1 else f"{count:,} times")
+        specific = kind in ("fallback", "break", "retrace")
+        advice = advice_for(reason, otherwise) if specific else otherwise
+        urgent = kind != "block refused"
+        yield _finding(kind, urgent, f"{what}: {reason}", advice, group[0]["source"])
+
+
+def _uncaptured(data: ReportData) -> Iterator[Finding]:
+    told = {event["reason"] for event in data["events"] if event["kind"] == "fallback"}
+    plain = (r for r in data["regions"] if r["blocked"] and r["reason"] not in told)
+    groups = grouped(plain, lambda region: (region["reason"], str(region["source"])))
+    for group in sorted(groups, key=len, reverse=True):
+        reason, where = group[0]["reason"], numbered([region["name"] for region in group])
+        what = f"{where} {'is' if len(group) == 1 else 'are'} not captured: {reason}"
+        advice = advice_for(reason, "The work around it is captured. Move it out to join them.")
+        yield _finding("not captured", True, what, advice, group[0]["source"])
+
+
+def _recaptures(data: ReportData) -> Iterator[Finding]:
+    again = (capture for capture in data["captures"] if capture["reason"])
+    for group in grouped(again, lambda capture: capture["step"]):
+        reason = group[-1]["reason"]
+        what = f"{group[0]['step']} was captured again"
+        what += f" {len(group)} times, last because" if len(group) > 1 else ":"
+        advice = advice_for(reason, "Each capture holds memory. Keep that input the same.")
+        yield _finding("recapture", len(group) > 3, f"{what} {reason}", advice)
+
+
+def _idle_passes(data: ReportData) -> Iterator[Finding]:
+    for runs in grouped(data["passes"], lambda record: record["transform"]):
+        counts = [record["matches"] for record in runs if record["matches"] is not None]
+        if counts and not any(counts):
+            what = f"{runs[0]['transform']} matched nothing"
+            advice = (
+                "Compare what it looks for with the graph that it gets, which dump_dir= writes."
+            )
+            yield _finding("no match", True, what, advice)
+
+
+def _copies(data: ReportData) -> Iterator[Finding]:
+    for steps in grouped(data["steps"], lambda step: step["name"].rpartition(".")[0]):
+        graph = steps[0]["name"].rpartition(".")[0]
+        if (total := sum(step["copied_in"] for step in steps)) >= MANY_BYTES:
+            ports = [port for step in steps for port in step["inputs"] if port["static"] is False]
+            largest = max(ports, key=lambda port: port["bytes"] or 0)
+            what = f"Each call of {graph} copies {size(total)} in, most for {largest['name']}"
+            advice = "If it is the same tensor on every call, name it in CUDAGraphRunner(static=)."
+            yield _finding("copy", False, what, advice)
+        if (total := sum(step["copied_out"] for step in steps)) >= MANY_BYTES:
+            advice = 'outputs="view" saves the copy, but the next call then overwrites the results.'
+            yield _finding("copy", False, f"Each call of {graph} copies {size(total)} out", advice)
+
+
+def _near_matches(data: ReportData) -> Iterator[Finding]:
+    for group in grouped(data["near_matches"], lambda near: without_numbers(near["difference"])):
+        near = group[0]
+        what = f"{some(each['region'] for each in group)} cannot share the code of {near['other']}"
+        advice = "Each variant compiles once. If the difference is unintended, remove it."
+        yield _finding("near match", False, f"{what}: {near['difference']}", advice)
+
+
+def _progress(data: ReportData) -> Iterator[Finding]:
+    pending = sum(region["state"] == "pending" for region in data["regions"])
+    if not data["regions"] and not data["events"]:
+        advice = "Call the model first. Code with no tensor ops in it gives no graph."
+        yield _finding("empty", False, "Nothing has been compiled", advice)
+    elif pending and not data["planned"]:
+        what = f"{counted(pending, 'region')} {'has' if pending == 1 else 'have'} no capture yet"
+        advice = "The first call with given shapes warms up, and the second captures."
+        yield _finding("pending", False, what, advice)

@@ -1,0 +1,120 @@
+"""Read what the runner has decided and captured."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchquilt.regions.port import Port
+from torchquilt.regions.region import Region
+from torchquilt.regions.source import SourceLine
+from torchquilt.runners.capture import Capture
+from torchquilt.runners.cuts import VERDICT
+from torchquilt.runners.plan import Exit
+from torchquilt.runners.session import Session
+from torchquilt.runners.site import Site
+from torchquilt.views.schema import CaptureData, PortData, State, StepData
+
+_MAX_WRAPPERS = 16
+
+
+class Standing(NamedTuple):
+    """Whether a region replays, and if not, why."""
+
+    state: State
+    reason: str = ""
+    blocked: bool = False
+    source: SourceLine | None = None
+
+
+class Replays:
+    """The captures of one model, as they are at this moment."""
+
+    def __init__(self, session: Session | None) -> None:
+        self._session = session
+        self.captures: list[Capture] = []
+        #: By step, what its latest replay copied in and out.
+        self._copied: dict[str, tuple[int, int]] = {}
+        if session is not None:
+            with session.cache.lock:
+                self.captures = [slot.capture for slot in session.cache.slots]
+                for slot in sorted(session.cache.slots, key=lambda slot: slot.used):
+                    capture, out = slot.capture, slot.capture.outputs.copied_bytes
+                    self._copied[capture.region.name] = capture.copied_bytes - out, out
+        self._replayed = {name for capture in self.captures for name in _names(capture.region)}
+
+    @classmethod
+    def around(cls, *regions: Region) -> "Replays":
+        """Those of the model that ``regions`` belong to."""
+        for region in reversed(regions):
+            found = vars(region).get("callable")  # asking for region.callable would build one
+            for _ in range(_MAX_WRAPPERS):
+                if isinstance(found, Site):
+                    return cls(found._session)
+                found = getattr(found, "__wrapped__", None)
+        return cls(None)
+
+    def of(self, region: Region) -> list[Capture]:
+        """The captures that replay ``region``, alone or in a run."""
+        return [capture for capture in self.captures if region.name in _names(capture.region)]
+
+    def standing(self, region: Region) -> Standing:
+        """How ``region`` runs."""
+        verdict = (region.parts or [region])[0].data.get(VERDICT)
+        if not isinstance(verdict, dict):
+            return Standing("plain")
+        if verdict["captured"]:
+            return Standing("captured" if region.name in self._replayed else "pending")
+        line = next((line for line in region.source if str(line) == verdict["source"]), None)
+        reason = str(verdict["reason"])
+        return Standing("plain", reason, "launches nothing" not in reason, line)
+
+    def step_data(self, step: Region) -> StepData:
+        """A run of regions: what its capture copies, or before it has one, what it will."""
+        site = self._session.sites.get(step.name) if self._session else None
+        exits = zip(step.outputs, site.plan.exits, strict=True) if site else ()
+        copied = [port for port in step.inputs if port.static is False]
+        planned = (
+            _total(copied) + _total([port for port in copied if port.mutated]),
+            _total([port for port, way in exits if way is Exit.COPY]),
+        )
+        copied_in, copied_out = self._copied.get(step.name, planned)
+        return StepData(
+            name=step.name,
+            regions=[region.name for region in step.parts or [step]],
+            inputs=list(map(port_data, step.inputs)),
+            copied_in=copied_in,
+            copied_out=copied_out,
+        )
+
+
+def capture_data(capture: Capture) -> CaptureData:
+    """``capture`` as data. Its reason is empty unless it is a region's second or later."""
+    return CaptureData(
+        step=capture.region.name,
+        key=capture.key.inputs,
+        reason="" if capture.reason.startswith("the first capture") else capture.reason,
+        replays=capture.replays,
+        bytes=capture.bytes,
+    )
+
+
+def port_data(port: Port) -> PortData:
+    """``port`` as data."""
+    return PortData(
+        name=port.name,
+        origin=str(port.origin),
+        shape=list(port.shape),
+        dtype=port.dtype and str(port.dtype).removeprefix("torch."),
+        device=port.device and str(port.device),
+        bytes=port.bytes,
+        mutated=port.mutated,
+        static=port.static if port.is_tensor else None,
+        reason=port.reason,
+    )
+
+
+def _names(step: Region) -> list[str]:
+    return [step.name, *(part.name for part in step.parts)]
+
+
+def _total(ports: Sequence[Port]) -> int:
+    return sum(port.bytes or 0 for port in ports)
