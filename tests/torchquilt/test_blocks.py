@@ -132,20 +132,32 @@ def test_a_weight_behind_a_blocks_unused_output_gets_no_gradient():
     assert model.blocks[2].other.weight.grad is None
 
 
+def under_no_grad(block, x):
+    with torch.no_grad():
+        y = block(x)
+    return y + block(x)
+
+
+def under_autocast(block, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return block(x).float()
+
+
 @pytest.mark.parametrize(
     "run",
     [
         lambda block, x: block(x).t().sin().t(),
         lambda block, x: block(x).mul_(2),
         lambda block, x: checkpoint(block, x, use_reentrant=False),
-        lambda block, x: x + torch.no_grad()(block)(x) + block(x),
-        lambda block, x: torch.autocast("cpu", torch.bfloat16)(block)(x).float(),
+        under_no_grad,
+        under_autocast,
         lambda block, x: (setattr(block, "gain", 3), block(x))[1],
     ],
     ids=["transposed gradient", "changed output", "checkpoint", "no_grad", "autocast", "set first"],
 )
 def test_what_surrounds_a_call_is_respected(run):
-    trained_like_eager(tower(lambda self, x: self.fc(x).sin() * self.gain, run, gain=1))
+    model = tower(lambda self, x: self.fc(x).sin() * self.gain, run, gain=1)
+    assert trained_like_eager(model).stats.fallbacks == 0
 
 
 def counting(self, x):
