@@ -3,6 +3,13 @@
 from collections.abc import Mapping
 
 from torchquilt.plugins.hookspecs import hookimpl
+from torchquilt.transforms.cast_regions import CastRegions
+from torchquilt.transforms.check_nan import CheckNaN
+from torchquilt.transforms.fold_constants import FoldConstants
+from torchquilt.transforms.merge_linears import MergeLinears
+from torchquilt.transforms.remove_dead_code import RemoveDeadCode
+from torchquilt.transforms.remove_duplicates import RemoveDuplicates
+from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.replace_pattern import ReplacePattern
 from torchquilt.transforms.runner import CUDAGraphRunner
@@ -11,7 +18,12 @@ from torchquilt.transforms.split_at import SplitAt
 from torchquilt.transforms.split_by_module import SplitByModule
 from torchquilt.transforms.transform import Transform
 
-_PASSES = (ReplacePattern, ShareRepeats, SplitAt, SplitByModule, Inductor, CUDAGraphRunner)
+_PASSES = (
+    *(ReplacePattern, MergeLinears),
+    *(RemoveDeadCode, RemoveDuplicates, FoldConstants, CastRegions),
+    *(ShareRepeats, SplitAt, SplitByModule, Inductor),
+    *(CUDAGraphRunner, CheckNaN, TimeRegions),
+)
 
 
 @hookimpl

@@ -54,7 +54,7 @@ def installed() -> list[PluginInfo]:
 
 
 def lookup(name: str) -> Callable[..., Transform]:
-    """The class registered as ``name``, or as ``plugin:name``. Case, ``_`` and ``-`` are ignored."""
+    """The class registered as ``name``, or as ``plugin:name``. Case and ``_`` do not count."""
     plugin, _, bare = name.rpartition(":")
     offered = list(offers("register_transforms"))
     claims = [

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torchquilt._compat import core
 
@@ -55,6 +55,23 @@ def memory_of(node: Node) -> Node:
     while (base := viewed_by(node)) is not None:
         node = base
     return node
+
+
+def escaping(graph: Graph) -> set[Node]:
+    """The nodes whose memory is returned, written to, or given to an op that we cannot see into."""
+    shared = list(graph.output_node().all_input_nodes)
+    for node in graph.nodes:
+        opaque = is_ordered(node) and not is_op(node.target)
+        shared += node.all_input_nodes if opaque else written_by(node)
+    return set(map(memory_of, shared))
+
+
+def can_cross(node: Node) -> bool:
+    """Whether ``node``'s value may pass from one region to another: a tensor or a scalar."""
+    value = node.meta.get("val")
+    return node.op == "placeholder" or (
+        node.op != "get_attr" and not isinstance(value, tuple | list | dict | torch.Size)
+    )
 
 
 def is_random(node: Node) -> bool:

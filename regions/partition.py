@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-import torch
 from torch.fx import Node
 
 from torchquilt.errors import TransformError
-from torchquilt.regions.effects import dependencies
+from torchquilt.regions.effects import can_cross, dependencies
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 
@@ -31,6 +30,7 @@ def partition(
         raise TransformError(
             "Regions exist only after autograd. Give the pass `stage = tq.Stage.PARTITION`."
         )
+    program.catch_up()
     groups: list[tuple[list[Node], Region, Label]] = []
     for region in program.regions.values():
         labels = _labels(region.nodes, label)
@@ -44,29 +44,21 @@ def partition(
 
 def _labels(nodes: Sequence[Node], label: Callable[[Node], Label]) -> dict[Node, Label]:
     """Label ``nodes``, overruling labels that would send anything but a tensor or scalar across."""
-    import networkx as nx
-
     labels = {node: label(node) for node in nodes}
-    inseparable: nx.Graph[Node] = nx.Graph(
-        (node, user)
-        for node in nodes
-        if node.op == "get_attr" or not _can_cross(node)
-        for user in node.users
-        if user in labels
-    )
     position = {node: i for i, node in enumerate(nodes)}
-    for members in nx.connected_components(inseparable):
-        ordered = sorted(members, key=position.__getitem__)
-        working = [node for node in ordered if node.op != "get_attr"]
-        chosen = next((labels[node] for node in working if labels[node] is not None), None)
-        # Whatever stands between them comes along, so that no other label can part them.
-        between = nodes[position[ordered[0]] : position[ordered[-1]] + 1]
-        labels.update(dict.fromkeys(between, chosen))
+    start = end = 0
+    for i, node in enumerate(nodes):
+        if not can_cross(node):
+            end = max([end, *(position[user] for user in node.users if user in position)])
+        if i < end:
+            continue
+        # Whatever stands between a tuple and its users comes along, so no label can part them.
+        if start < i:
+            tied = nodes[start : i + 1]
+            working = (labels[each] for each in tied if each.op != "get_attr")
+            labels.update(dict.fromkeys(tied, next((k for k in working if k is not None), None)))
+        start = i + 1
     return labels
-
-
-def _can_cross(node: Node) -> bool:
-    return not isinstance(node.meta.get("val"), tuple | list | dict | torch.Size)
 
 
 def _convex_groups(labels: Mapping[Node, Label]) -> list[list[Node]]:

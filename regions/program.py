@@ -10,6 +10,7 @@ from typing import Any, Literal
 from torch.fx import GraphModule, Node
 
 from torchquilt.regions.display import Displayed, Table
+from torchquilt.regions.effects import can_cross
 from torchquilt.regions.link import link
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope
@@ -101,22 +102,52 @@ class Program(Displayed):
         self.steps = list(self._regions.values())
         return list(self.steps)
 
-    def refresh(self, edited: frozenset[Node] = frozenset()) -> None:
-        """Bring the regions in line with the graph. A new node joins its successor's region."""
+    def refresh(
+        self, edited: frozenset[Node] = frozenset(), stands_for: Mapping[Node, Node] | None = None
+    ) -> None:
+        """Bring the regions in line with the graph.
+
+        A new node joins the region of the node that it ``stands_for``, or else its successor's.
+        """
         if self.direction == "traced":
             return
+        regions = list(self._regions.values())
         # By name, so that the cuts survive a pass that copies the graph.
-        home = {node.name: region for region in self._regions.values() for node in region.nodes}
+        home = {node.name: i for i, region in enumerate(regions) for node in region.nodes}
         body = [n for n in self.graph_module.graph.nodes if n.op not in ("placeholder", "output")]
-        current = next((home[node.name] for node in reversed(body) if node.name in home), None)
+        latest, successor = {}, len(regions) - 1
         for node in reversed(body):
-            current = home.setdefault(node.name, current)  # type: ignore[arg-type]
-        runs = itertools.groupby(body, lambda node: home[node.name])
-        groups = [(list(nodes), region) for region, nodes in runs]
+            latest[node] = successor = home.get(node.name, successor)
+        index: dict[Node, int] = {}
+        current = 0
+        for node in body:
+            tuples = (arg for arg in node.all_input_nodes if arg.op != "get_attr")
+            tied = [index[arg] for arg in tuples if arg in index and not can_cross(arg)]
+            if tied:
+                # A tuple and its users share a region, with whatever stands between them.
+                current, between = min(tied), node.prev
+                while index.get(between, current) != current:
+                    index[between], between = current, between.prev
+            elif stands_for and node in stands_for and node.name not in home:
+                wanted = home.get(stands_for[node].name, latest[node])
+                current = min(max(wanted, current), latest[node])
+            else:
+                current = latest[node]
+            index[node] = current
+        groups = [
+            (list(nodes), regions[i] if regions else None)
+            for i, nodes in itertools.groupby(body, index.__getitem__)
+        ]
         for nodes, region in groups:
             if region is not None and not edited.isdisjoint(nodes):
                 region.nodes = ()  # so that it is built again, and its callable with it
         self.arrange(groups)
+
+    def catch_up(self) -> None:
+        """Refresh the regions if the running pass has added, moved or erased nodes."""
+        body = [n for n in self.graph_module.graph.nodes if n.op not in ("placeholder", "output")]
+        if body != [node for region in self._regions.values() for node in region.nodes]:
+            self.refresh()
 
     def link(self) -> Callable[[list[Any]], list[Any]]:
         """A function that runs the steps. It takes the graph's inputs as one list."""

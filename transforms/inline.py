@@ -13,11 +13,22 @@ from torchquilt.regions.symbols import SYMBOLIC
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.propagate import value_of
 
-_READS_MEMORY = ("data_ptr", "numpy", "__array__", "__dlpack__", "__dlpack_device__")
+_READS_MEMORY = ("data_ptr", "numpy", "tolist", "__array__", "__dlpack__", "__dlpack_device__")
 
 
 class NeedsRealTensors(Exception):
     """The function reads a tensor's memory, so it is not torch code."""
+
+
+class NoMemoryReads(TorchFunctionMode):
+    """Raises ``NeedsRealTensors`` before outside code can get a fake tensor's address."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _READS_MEMORY:
+            raise NeedsRealTensors(func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 class OneCall:
@@ -47,7 +58,7 @@ def inline(
     recorder = _Recorder(graph)
     fake_args, fake_kwargs = torch.fx.map_arg((tuple(args), dict(kwargs)), recorder.know)
     try:
-        with recorder:
+        with NoMemoryReads(), recorder:
             value = function(*fake_args, **fake_kwargs)
     except Exception:
         recorder.erase()
@@ -99,8 +110,6 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
-        if name in _READS_MEMORY:
-            raise NeedsRealTensors(name)
         value = func(*args, **kwargs)
         leaves = core.pytree.tree_leaves(value)
         if value is not None and not any(map(torch.is_tensor, leaves)):

@@ -148,8 +148,9 @@ def _emit(key: str, args: Any, kwargs: Any, like: Sequence[torch.Tensor]) -> lis
         if value is None or isinstance(value, bool | int | float | str):
             return value
         raise QuiltError(
-            f"The kernel {key.partition('#')[0]} was given a {type(value).__name__}. A kernel takes "
-            "tensors, numbers, strings, dtypes and lists; bind anything else with functools.partial."
+            f"The kernel {key.partition('#')[0]} was given a {type(value).__name__}. A kernel "
+            "takes tensors, numbers, strings, dtypes and lists. Bind anything else with "
+            "functools.partial."
         )
 
     call = [encode(args), {name: encode(value) for name, value in kwargs.items()}]

@@ -57,4 +57,5 @@ def nearest(kind: str, wanted: Iterable[str], present: Iterable[str]) -> str:
     start = f"No {kind} is {' or '.join(map(repr, wanted))}"
     if close:
         return NearMiss(f"{start}; the nearest: {', '.join(dict.fromkeys(close))}.")
-    return f"{start}; the graph has: {', '.join(present[:12]) or 'none'}{', ...' * (len(present) > 12)}."
+    shown = ", ".join(present[:12]) + ", ..." * (len(present) > 12)
+    return f"{start}; the graph has: {shown or 'none'}."

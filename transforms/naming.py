@@ -1,4 +1,4 @@
-"""Names by which ops, classes and functions can be found again, and the code that builds a value."""
+"""Names that find ops, classes and functions again, and the code that builds a value."""
 
 import functools
 import inspect

@@ -88,7 +88,7 @@ class FunctionPattern:
         return Match(root, sorted(set(nodes)), args)
 
     def _unify(self, todo: list[tuple[Any, Any, Node]], bound: dict[Node, Any]) -> dict[Node, Any]:
-        """Pair each wanted value with the one found, at the node that takes it; with backtracking."""
+        """Pair each wanted value with the one found, at the node that takes it. Backtracks."""
         questions = []
         while todo:
             wanted, found, at = todo.pop()

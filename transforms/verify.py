@@ -97,7 +97,9 @@ def verify(program: Program, before: Snapshot) -> bool:
     _check_structure(program, nodes, before)
     if not edited and _in_regions(program, nodes):
         return False
-    _inherit_places([node for node in edited if node not in was], before, set(nodes))
+    new = [node for node in edited if node not in was]
+    stands_for = _stand_ins(new, before, set(nodes))
+    _inherit_places(new, stands_for)
     changed = propagate(
         program.graph_module,
         _really_edited(edited, before),
@@ -105,7 +107,7 @@ def verify(program: Program, before: Snapshot) -> bool:
     )
     _check_results(program, before)
     program.graph_module.recompile()
-    program.refresh(frozenset({*edited, *changed}))
+    program.refresh(frozenset({*edited, *changed}), stands_for)
     kept = set(program.regions.values())
     for region in before.compiled.values():
         if region not in kept and program.history:
@@ -184,21 +186,34 @@ def _check_structure(program: Program, nodes: Sequence[Node], before: Snapshot) 
         raise InvalidGraph("its inputs were replaced or put in another order")
 
 
-def _inherit_places(new: Sequence[Node], before: Snapshot, present: set[Node]) -> None:
-    """Give each new node the source line and modules of the node that it stands in for."""
+def _stand_ins(new: Sequence[Node], before: Snapshot, present: set[Node]) -> dict[Node, Node]:
+    """For each new node that leads to where an erased one was used, that erased node."""
     old_args = {node: call[1:] for node, call in zip(before.nodes, before.calls, strict=True)}
+    found: dict[Node, Node] = {}
     for node in reversed(new):
+        for user in node.users if node.op != "get_attr" else ():
+            # An edit keeps an argument's place, so the two lists pair up.
+            had, has = _leaves(old_args.get(user, ())), _leaves((user.args, user.kwargs))
+            gone = [a for a, b in zip(had, has, strict=False) if b is node and a not in present]
+            if gone or user in found:
+                found[node] = gone[0] if gone else found[user]
+                break
+    return found
+
+
+def _leaves(arguments: Any) -> list[Node]:
+    nodes: list[Node] = []
+    torch.fx.map_arg(arguments, nodes.append)
+    return nodes
+
+
+def _inherit_places(new: Sequence[Node], stands_for: dict[Node, Node]) -> None:
+    """Give each new node the source line and modules of the node it stands for, or a neighbour."""
+    for node in [*new, *reversed(new)]:
         if node.meta.get("stack_trace") or node.op in ("placeholder", "output"):
             continue
-        donors: list[Node] = []
-        for user in node.users:
-            if user in old_args:
-                had: list[Node] = []
-                torch.fx.map_arg(old_args[user], had.append)
-                donors += [arg for arg in had if arg not in present or arg not in user._input_nodes]
-            else:
-                donors.append(user)
-        donors += [*reversed(node.all_input_nodes), *node.users]
+        near = [stands_for.get(node, node), *reversed(node.all_input_nodes), *node.users]
+        donors = (each for each in near if each.op != "placeholder")
         if donor := next((each for each in donors if each.meta.get("stack_trace")), None):
             node.meta.update({key: donor.meta[key] for key in PLACE if key in donor.meta})
 
