@@ -29,7 +29,7 @@ class Snapshot:
         self.placeholders = program.placeholders
         self.results = list(map(value_of, program.results))
         self.is_tuple = isinstance(self.graph.output_node().args[0], tuple | list)
-        self.compiled = {r.nodes[0]: r for r in program.regions.values() if r.compiler and r.nodes}
+        self.compiled = {region for region in program.regions.values() if region.compiler}
         self.joined = [(part, part.callable) for step in program.steps for part in step.parts]
 
     def diff(self, program: Program) -> str:
@@ -107,10 +107,12 @@ def verify(program: Program, before: Snapshot) -> bool:
     )
     _check_results(program, before)
     program.graph_module.recompile()
-    program.refresh(frozenset({*edited, *changed}), stands_for)
-    kept = set(program.regions.values())
-    for region in before.compiled.values():
-        if region not in kept and program.history:
+    # A region that this very pass took was made for the graph as the pass left it.
+    taken = {r for r in program.regions.values() if r.compiler} - before.compiled
+    stale = {*edited, *changed}.difference(*(region.nodes for region in taken))
+    program.refresh(frozenset(stale), stands_for)
+    for region in sorted(before.compiled - set(program.regions.values()), key=lambda r: r.name):
+        if program.history:
             note = f"edited {region.name}, which lost what {region.compiler} had compiled for it"
             program.history[-1].notes.append(note)
     return True
