@@ -6,16 +6,16 @@ from torchquilt.plugins.hookspecs import hookimpl
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
+from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
 from torchquilt.transforms.remove_dead_code import RemoveDeadCode
 from torchquilt.transforms.remove_duplicates import RemoveDuplicates
-from torchquilt.transforms.time_regions import TimeRegions
-from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.replace_pattern import ReplacePattern
 from torchquilt.transforms.runner import CUDAGraphRunner
 from torchquilt.transforms.share_repeats import ShareRepeats
 from torchquilt.transforms.split_at import SplitAt
 from torchquilt.transforms.split_by_module import SplitByModule
+from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.transform import Transform
 
 _PASSES = (

@@ -18,7 +18,6 @@ from torchquilt.transforms.naming import code_of, name_of, named
 from torchquilt.transforms.transform import Stage, Transform, options_of
 
 
-
 def to_data(transform: Transform) -> dict[str, Any]:
     """Describe ``transform``. Never fails: what has no name is recorded as such.
 

@@ -135,7 +135,9 @@ class _Checked:
         if not (
             isinstance(value, torch.Tensor)
             and (value.dtype, value.dim()) == (port.dtype, len(port.shape))
-            and all(isinstance(a, str) or a == b for a, b in zip(port.shape, value.shape, strict=True))
+            and all(
+                isinstance(a, str) or a == b for a, b in zip(port.shape, value.shape, strict=True)
+            )
         ):
             expected = f"{port.dtype}{list(port.shape)}"
             raise self._error(f"{kind_text(value)} for '{port.name}', whose shape is {expected}")

@@ -66,7 +66,9 @@ class CastRegions(PatternTransform):
 
         op: Any = node.target
         with graph.inserting_before(node):
-            args = torch.fx.map_arg(node.args, lambda a: cast(a) if torch.is_tensor(value_of(a)) else a)
+            args = torch.fx.map_arg(
+                node.args, lambda a: cast(a) if torch.is_tensor(value_of(a)) else a
+            )
             result = cast(graph.call_function(op, args, node.kwargs), value_of(node).dtype)
         node.replace_all_uses_with(result)
         graph.erase_node(node)

@@ -93,8 +93,10 @@ class _Recorder(TorchFunctionMode):
             if id(value) in self._holders and isinstance(value, (torch.Tensor, *SYMBOLIC)):
                 return self._holders[id(value)][0]
             self.faithful &= (
-                (isinstance(value, torch.fx.node.base_types)
-                and not isinstance(value, (torch.Tensor, *SYMBOLIC)))
+                (
+                    isinstance(value, torch.fx.node.base_types)
+                    and not isinstance(value, (torch.Tensor, *SYMBOLIC))
+                )
                 or value is None
                 or value is ...
             )

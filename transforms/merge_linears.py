@@ -55,13 +55,19 @@ def _key(node: Node) -> tuple[Any, ...] | None:
     shapes = [value.shape for value in values]
     if any(type(value) is not core.FakeTensor or value.layout != torch.strided for value in values):
         return None
-    if len(shapes[0]) != 2 or type(shapes[0][0]) is not int or shapes[1:] not in ([], [shapes[0][:1]]):
+    if (
+        len(shapes[0]) != 2
+        or type(shapes[0][0]) is not int
+        or shapes[1:] not in ([], [shapes[0][:1]])
+    ):
         return None
     return source, *((value.dtype, value.requires_grad) for value in values)
 
 
 def _merge(graph: Graph, layers: Sequence[Node]) -> None:
-    sources, weights, biases = zip(*(spelling_of(n).arguments.values() for n in layers), strict=True)
+    sources, weights, biases = zip(
+        *(spelling_of(n).arguments.values() for n in layers), strict=True
+    )
     with graph.inserting_before(layers[0]):
         weight = graph.call_function(torch.cat, (list(weights),))
         bias = None if biases[0] is None else graph.call_function(torch.cat, (list(biases),))

@@ -14,17 +14,32 @@ from torchquilt.transforms.propagate import value_of
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
-    "truediv": "div", "floordiv": "floor_divide", "mod": "remainder",
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
 }
 _ALIASES = {
     **_OPERATORS,
     **{f"i{name}": f"{op}_" for name, op in _OPERATORS.items()},
-    "and_": "bitwise_and", "or_": "bitwise_or", "invert": "bitwise_not", "absolute": "abs",
-    "multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div",
-    "negative": "neg", "clip": "clamp", "concat": "cat", "concatenate": "cat",
-    "swapaxes": "transpose", "swapdims": "transpose", "special_expit": "sigmoid",
-    "special_erf": "erf", "special_softmax": "softmax", "linalg_matmul": "matmul",
+    "and_": "bitwise_and",
+    "or_": "bitwise_or",
+    "invert": "bitwise_not",
+    "absolute": "abs",
+    "multiply": "mul",
+    "subtract": "sub",
+    "divide": "div",
+    "true_divide": "div",
+    "negative": "neg",
+    "clip": "clamp",
+    "concat": "cat",
+    "concatenate": "cat",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "special_expit": "sigmoid",
+    "special_erf": "erf",
+    "special_softmax": "softmax",
+    "linalg_matmul": "matmul",
 }
 _KEYWORDS = {"input": "self", "axis": "dim", "keepdims": "keepdim", "training": "train"}
 _NO_DEFAULT = inspect.Parameter.empty

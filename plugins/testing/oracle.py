@@ -142,7 +142,12 @@ def _twin(scale: float = 1.0) -> Callable[[torch.Tensor], torch.Tensor]:
             plain = tensor.detach()
             new = copy.deepcopy(plain, memo)
             storage = new.untyped_storage() if new.layout is torch.strided else None
-            if storage and scale != 1 and new.is_floating_point() and storage.data_ptr() not in scaled:
+            if (
+                storage
+                and scale != 1
+                and new.is_floating_point()
+                and storage.data_ptr() not in scaled
+            ):
                 scaled.add(storage.data_ptr())
                 new.new_empty(0).set_(storage).mul_(scale)
             memo[id(tensor)] = new.requires_grad_(tensor.requires_grad)

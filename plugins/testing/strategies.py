@@ -49,7 +49,11 @@ _STATEMENTS = {
     ),
 }
 #: Autograd would refuse these, as they overwrite what it may have saved.
-_WRITES = ("{r} = {a}.mul_(0.5)", "{a}[0].add_(1); {r} = {a} + {b}", "{r} = {b}.sin(); {a}.copy_({r})")
+_WRITES = (
+    "{r} = {a}.mul_(0.5)",
+    "{a}[0].add_(1); {r} = {a} + {b}",
+    "{r} = {b}.sin(); {a}.copy_({r})",
+)
 KINDS = tuple(_STATEMENTS)
 
 

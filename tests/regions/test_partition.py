@@ -173,7 +173,10 @@ def test_a_cut_inside_a_mode_keeps_the_mode_and_leaks_none():
 
 
 @settings(max_examples=80)
-@given(testing.programs(max_ops=12, differentiable=False), st.lists(testing.cuts(), min_size=1, max_size=3))
+@given(
+    testing.programs(max_ops=12, differentiable=False),
+    st.lists(testing.cuts(), min_size=1, max_size=3),
+)
 def test_random_cuts_of_graphs_with_writes_give_eagers_result(random, cuts):
     inputs = random.inputs()
     program = aten_program(random.function(), *inputs)

@@ -172,7 +172,9 @@ def on_module(gm):
     return SineToTanh(gm).transform()
 
 
-@pytest.mark.parametrize("fx_pass", [on_graph, on_module, InPlace(), tq.FxPass(lambda m: on_module(m))])
+@pytest.mark.parametrize(
+    "fx_pass", [on_graph, on_module, InPlace(), tq.FxPass(lambda m: on_module(m))]
+)
 def test_an_fx_pass_is_used_as_it_is(fx_pass):
     x = torch.randn(3, requires_grad=True)
     fast = tq.compile(model, [fx_pass])
@@ -186,7 +188,9 @@ def test_an_fx_pass_is_used_as_it_is(fx_pass):
 def test_cuts_survive_a_pass_that_returns_a_new_module_or_program(whole):
     @tq.transform(tq.Stage.PARTITION)
     def copying(program):
-        module = torch.fx.GraphModule(program.graph_module, copy.deepcopy(program.graph_module.graph))
+        module = torch.fx.GraphModule(
+            program.graph_module, copy.deepcopy(program.graph_module.graph)
+        )
         next(n for n in module.graph.nodes if n.name == "sin").target = torch.ops.aten.tanh.default
         if whole:
             return tq.Program(program.name, program.direction, module)
@@ -214,7 +218,7 @@ def shrink_a_copy(gm):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda graph, sine: 1 / 0, rf"failed on g0.*ZeroDivisionError"),
+        (lambda graph, sine: 1 / 0, r"failed on g0.*ZeroDivisionError"),
         (lambda graph, sine: sine.next.append(sine), "'\\w+' is used before it is defined"),
         (lambda graph, sine: sine.update_kwarg("bogus", 1), f"cannot run.*{SIN_LINE}"),
         (shrink, r"output 0 was torch.float32\[3\].* now torch.float32\[2\]"),
@@ -281,7 +285,9 @@ def mapped(x):
     return torch.vmap(lambda y: y.sin() + 1)(x)
 
 
-@pytest.mark.parametrize("function", [reshaped_in_place, under_modes, with_control_flow, with_unknown_sizes, mapped])
+@pytest.mark.parametrize(
+    "function", [reshaped_in_place, under_modes, with_control_flow, with_unknown_sizes, mapped]
+)
 def test_verifying_an_edit_is_safe_in_any_torch_level_graph(function):
     fast = tq.compile(function, [scale_sines(by=1.0)], fullgraph=True)
     x = torch.randn(3, requires_grad=True)
