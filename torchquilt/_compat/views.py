@@ -7,10 +7,8 @@ from torchquilt._compat import lazy_names
 _find = lazy_names(
     globals(),
     {
-        "GuardOnDataDependentSymNode": (
-            "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode"
-        ),
-        "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+        "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+        "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
         "fake_settings": "torch._subclasses.fake_tensor:fake_tensor_tls",
         "find_custom_op": "torch._library.custom_ops:_maybe_get_opdef",
     },

@@ -1,5 +1,6 @@
 """Where each fold stands in the picture: a graph in a column, and its backward beside it."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -82,14 +83,26 @@ def stack(forward: Column, backward: Column | None, top: float) -> float:
     left, right = forward.rows, backward.rows if backward else []
     paired = partners(forward, backward) if backward else {}
     row_of = {patch: index for index, row in enumerate(left) for patch in row}
+    levels = [
+        (index, min(wanted))
+        for index, row in enumerate(right)
+        if (wanted := [row_of[paired[patch]] for patch in row if patch in paired])
+    ]
     done_left = done_right = 0
-    for index, row in enumerate(right):
-        level = min((row_of[paired[patch]] for patch in row if patch in paired), default=-1)
-        if level >= done_left:
-            top = max(_fill(left[done_left:level], top), _fill(right[done_right:index], top))
-            top = _fill([left[level] + row], top)
-            done_left, done_right = level + 1, index + 1
+    for index, level in _longest_rise(levels):
+        top = max(_fill(left[done_left:level], top), _fill(right[done_right:index], top))
+        top = _fill([left[level] + right[index]], top)
+        done_left, done_right = level + 1, index + 1
     return max(_fill(left[done_left:], top), _fill(right[done_right:], top))
+
+
+def _longest_rise(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The most pairs whose second numbers rise, which are those that can all stand level."""
+    chains: list[list[tuple[int, int]]] = []
+    for pair in pairs:
+        length = bisect.bisect_left(chains, pair[1], key=lambda chain: chain[-1][1])
+        chains[length : length + 1] = [[*(chains[length - 1] if length else []), pair]]
+    return chains[-1] if chains else []
 
 
 def _fill(rows: Sequence[Sequence[Patch]], top: float) -> float:

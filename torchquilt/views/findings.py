@@ -1,5 +1,6 @@
 """What a report opens with: what costs the most, and what to do about it."""
 
+import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
@@ -14,28 +15,34 @@ MANY_BYTES = 1 << 20
 
 #: Advice for a reason, by the first pattern that it matches.
 _ADVICE = (
-    (r"\bprint\b|logg(er|ing)", "Move the printing or logging out of the compiled code."),
+    (r"`print`|\blogging\b|\blogger\b", "Move the printing or logging out of the compiled code."),
     (
-        r"\bitem\b|tolist|_local_scalar|value on the host|data-dependent (branch|jump)",
+        r"\.item\(\)|\btolist\b|generic_jump|data-dependent (branch|jump)|known only once the graph runs",
         "Keep the value in a tensor (torch.where in place of `if`), or read it after the call.",
     ),
     (
-        r"nonzero|masked_select|unique|depends? on (the )?(data|values)|data-dependent",
+        r"shape depends on|dynamic shape operator",
         "Keep shapes fixed: multiply by a mask or use torch.where, in place of selecting.",
     ),
     (
-        r"another device|between devices|\bon (the )?cpu\b|\bhost\b",
+        r"moves data between|runs on the cpu",
         "Make the tensor on the model's device (device=x.device), or move it outside the call.",
     ),
-    (r"linalg|synchroni[sz]", "Move this op out of the compiled code, or to its start or end."),
-    (r"C\+\+ compiler", "Install g++, or name a compiler in CXX."),
+    (r"waits for the device|collective", "Move this op to the start or end of the compiled code."),
+    (r"generator of its own", "Use the default generator, and seed it with torch.manual_seed."),
+    (r"^tracing failed", "Set the torchquilt logger to INFO to see the traceback."),
+    (r"evicted", "Raise max_captures, or pad inputs to a few sizes with tq.Buckets."),
+    (r"keep changing|changed from \w+\[", "Pad inputs to a few sizes with tq.Buckets."),
+    (r"\bmoved$|keeps moving", "Update the tensor in place with copy_, or name it in copied=."),
+    (r"still in use", "Run each backward before the next forward, or use torch.no_grad()."),
     (
-        r"max_captures|new shapes|ever-new|keeps? changing",
-        "Pad inputs to a few sizes with tq.Buckets, or raise max_captures.",
+        r"\b(shape|size)\b.*expected",
+        "After one change a size is dynamic. dynamic=True traces it so from the start.",
     ),
-    (r"moved?\b|moving", "Update the tensor in place (copy_), or name it in copied=."),
-    (r"backward", "Run each backward before the next forward, or evaluate under torch.no_grad()."),
-    (r"shape|size", "Pass dynamic=True, or pad inputs to a few sizes with tq.Buckets."),
+    (
+        r"grad.*expected|training.*expected",
+        "That is usual, once for each mode that the model runs in.",
+    ),
 )
 
 
@@ -68,11 +75,12 @@ def findings(data: ReportData) -> list[Finding]:
         *_events(data, "fallback"),
         *_events(data, "break"),
         *_uncaptured(data),
-        *_events(data, "retrace"),
+        *_retraces(data),
         *_recaptures(data),
+        *_events(data, "guess"),
         *_idle_passes(data),
         *_copies(data),
-        *_events(data, "block refused"),
+        *itertools.islice(_events(data, "block refused"), 1),
         *_near_matches(data),
         *_progress(data),
     ]
@@ -89,7 +97,11 @@ def _finding(
 _EVENTS = {
     "stopped": (
         "The plan covers only the start of the call",
-        "Fake tensors hold no values. Keep the value in a tensor, or plan each part alone.",
+        "Keep the value in a tensor, or plan each part of the model alone.",
+    ),
+    "guess": (
+        "The plan does not know the values that this line reads",
+        "Real values may take another branch, or give other sizes.",
     ),
     "cpu stand-in": (
         "The plan takes every CPU tensor for a CUDA one",
@@ -103,12 +115,8 @@ _EVENTS = {
         "Tracing stopped in {where}, so Python runs between graphs on every call",
         "Rewrite that line with tensor ops, or move it out. fullgraph=True gives the whole error.",
     ),
-    "retrace": (
-        "{where} was traced again {times}",
-        "Each trace compiles again. Keep that value the same, or pass it as a tensor.",
-    ),
     "block refused": (
-        "{where} could not be traced once for all its repeats",
+        "Tracing was not shared for {where}",
         "That makes the first call slower. Equal regions still share their code.",
     ),
 }
@@ -120,10 +128,20 @@ def _events(data: ReportData, kind: str) -> Iterator[Finding]:
         reason, count = group[0]["reason"], sum(event["count"] for event in group)
         where = numbered([event["where"] for event in group])
         what = template.format(where=where, times="once" if count == 1 else f"{count:,} times")
-        specific = kind in ("fallback", "break", "retrace")
+        specific = kind in ("fallback", "break")
         advice = advice_for(reason, otherwise) if specific else otherwise
-        urgent = kind != "block refused"
+        urgent = kind not in ("block refused", "guess")
         yield _finding(kind, urgent, f"{what}: {reason}", advice, group[0]["source"])
+
+
+def _retraces(data: ReportData) -> Iterator[Finding]:
+    again = (event for event in data["events"] if event["kind"] == "retrace")
+    for group in grouped(again, lambda event: event["reason"].partition(": expected")[0]):
+        last, graphs = group[-1], numbered([event["where"] for event in group])
+        what = f"The model was traced again, as {graphs}, because of {last['reason']}"
+        otherwise = "Each trace compiles again. Keep that value the same, or pass it as a tensor."
+        advice = advice_for(last["reason"], otherwise)
+        yield _finding("retrace", len(group) > 1, what, advice, last["source"])
 
 
 def _uncaptured(data: ReportData) -> Iterator[Finding]:
@@ -173,7 +191,14 @@ def _copies(data: ReportData) -> Iterator[Finding]:
 
 
 def _near_matches(data: ReportData) -> Iterator[Finding]:
-    for group in grouped(data["near_matches"], lambda near: without_numbers(near["difference"])):
+    # Blocks in different lists are seldom meant to be equal, nor are the ends of a backward.
+    siblings = (
+        near
+        for near in data["near_matches"]
+        if near["region"].rpartition(".")[0] == near["other"].rpartition(".")[0]
+        and not near["graph"].endswith(".bwd")
+    )
+    for group in grouped(siblings, lambda near: without_numbers(near["difference"])):
         near = group[0]
         what = f"{some(each['region'] for each in group)} cannot share the code of {near['other']}"
         advice = "Each variant compiles once. If the difference is unintended, remove it."

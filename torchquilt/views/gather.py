@@ -1,6 +1,6 @@
 """Read a compiled model's state into a report's data. Nothing here compiles, runs or changes it."""
 
-import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -29,6 +29,8 @@ from torchquilt.views.wording import some
 
 #: How many variants of one kind of block are compared with the commonest.
 _MAX_VARIANTS = 8
+#: Dynamo's name for the rest of a function, after a graph break.
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+?)_at_\d+")
 
 
 def gather(scope: Scope, pipeline: Iterable[Transform], planned: str | None = None) -> ReportData:
@@ -139,10 +141,14 @@ def _label(region: Region, lone_block: bool = True) -> str:
     inner = [path for path in calls if path not in parents]
     if len(inner) > 1:
         first, last = inner[0], inner[-1]
-        shared = os.path.commonprefix([first, last]).rpartition(".")[0]
+        shared = max(
+            (p for p in parents if first.startswith(f"{p}.") and last.startswith(f"{p}.")),
+            key=len,
+            default="",
+        )
         return f"{first} … {last.removeprefix(f'{shared}.')}"
     ops = some((op_name(node) for node in region.nodes if node.op != "get_attr"), 2)
-    if inner and len(region.nodes) < 4:
+    if inner and len(region.nodes) < 4 and len(inner[0] + ops) < 32:
         return f"{inner[0]}: {ops}"
     return inner[0] if inner else ops
 
@@ -166,7 +172,12 @@ def _near_matches(program: Program) -> Iterator[NearMatch]:
         (usual, *_), *others = sorted(variants, key=len, reverse=True)
         for odd, *_ in others[:_MAX_VARIANTS]:
             if difference := first_difference(odd, usual):
-                yield NearMatch(region=_label(odd), other=_label(usual), difference=difference)
+                yield NearMatch(
+                    graph=program.name,
+                    region=_label(odd),
+                    other=_label(usual),
+                    difference=difference,
+                )
 
 
 def _events(scope: Scope) -> Iterator[Event]:
@@ -177,4 +188,5 @@ def _events(scope: Scope) -> Iterator[Event]:
 
 
 def _event(kind: str, where: str, reason: str, line: SourceLine | None, count: int) -> Event:
+    where = _RESUMED.sub(r"\1", where)
     return Event(kind=kind, where=where, reason=reason, source=source_data(line), count=count)

@@ -45,7 +45,8 @@ class OpPicture:
             for depth, row in enumerate(layout.rows)
             for i in row
         }
-        parts = [_edge(at[first], at[then]) for first, then in sorted(edges)]
+        reach = [len(row) * _LANE // 2 for row in layout.rows]
+        parts = [_edge(at[first], at[then], width // 2, reach) for first, then in sorted(edges)]
         parts += [_box(node, *at[i]) for node, i in index.items()]
         picture = svg(width, len(layout.rows) * _ROW - 10, counted(len(nodes), "op"), parts)
         return f'<div class="tq-scroll">{picture}</div>'
@@ -57,14 +58,14 @@ def _works(node: Node) -> bool:
     return viewed_by(node) is None or bool(written_by(node))
 
 
-def _edge(start: tuple[int, int], end: tuple[int, int]) -> str:
+def _edge(start: tuple[int, int], end: tuple[int, int], middle: int, reach: list[int]) -> str:
     (x0, y0), (x1, y1) = start, end
     if y1 - y0 <= _ROW:
         path = f"M{x0} {y0 + _HEIGHT}C{x0} {y1 - 6} {x1} {y1 - 12} {x1} {y1}"
-    else:  # down the gutter beside the first box
-        gutter = x0 + _LANE // 2 * (1 if x1 > x0 else -1)
-        side = x0 + _WIDTH // 2 * (1 if x1 > x0 else -1)
-        path = f"M{side} {y0 + 16}H{gutter}V{y1 - 9}H{x1}V{y1}"
+    else:  # around the rows in between; the longer the edge, the farther out
+        passed = reach[y0 // _ROW + 1 : y1 // _ROW]
+        side = (max(passed) + min(3 * len(passed), 27)) * (1 if x0 + x1 >= 2 * middle else -1)
+        path = f"M{x0} {y0 + _HEIGHT}v5H{middle + side}V{y1 - 5}H{x1}v5"
     return f'<path d="{path}" fill="none" stroke="#888" stroke-opacity=".7"/>'
 
 

@@ -57,10 +57,10 @@ class Picture:
             if direction == "bwd" and f"{stem}.fwd" in graphs:
                 continue
             behind = graphs.get(f"{stem}.bwd") if direction == "fwd" else None
-            first = arrangement.column(name, folds, _MARGIN, 2 if behind else 3, upwards=False)
+            first = arrangement.column(name, folds, _MARGIN, 1 if behind else 3, upwards=False)
             second = None
             if behind:
-                second = arrangement.column(f"{stem}.bwd", behind, _MARGIN + first.width, 2, True)
+                second = arrangement.column(f"{stem}.bwd", behind, _MARGIN + first.width, 1, True)
             bottom = arrangement.stack(first, second, top + 12)
             if second:
                 pairs = arrangement.partners(first, second).items()
@@ -170,9 +170,9 @@ def _arrow(first: Patch, then: Patch, column: Column) -> str:
     x0, x1 = first.x + BOX_WIDTH / 2, then.x + BOX_WIDTH / 2
     y0, y1 = (first.y, then.y + then.height) if way < 0 else (first.y + first.height, then.y)
     low, high = sorted((y0, y1))
-    if high - low > GAP + BOX_HEIGHT and any(low < row[0].y < high for row in column.rows):
-        # Around the rows in between, through the gutter at the target's left.
-        gutter, a, b = then.x - FRAME - 6, y0 + way * 7, y1 - way * 12
+    passed = high - low > GAP + BOX_HEIGHT and [p.x for p in column.patches if low < p.y < high]
+    if passed:
+        gutter, a, b = min(passed) - FRAME - 7, y0 + way * 5, y1 - way * 12
         line = f"V{a:g}H{gutter:g}V{b:g}H{x1:g}V{y1:g}"
     else:
         line = f"V{y1 - way * 12:g}H{x1:g}V{y1:g}"

@@ -3,17 +3,18 @@
 import copy
 import dataclasses
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from torchquilt._compat import core, views
+from torchquilt._compat import core
 from torchquilt.errors import QuiltError
 from torchquilt.front.compiled import Compiled, compile
 from torchquilt.plugins import registry
 from torchquilt.regions.scope import Scope, Trace
-from torchquilt.regions.source import SourceLine, users_line
+from torchquilt.regions.source import SourceLine
 from torchquilt.transforms.transform import Stage, Transform
 from torchquilt.views.report import Report
 
@@ -54,20 +55,28 @@ def plan(
     except QuiltError:
         raise
     except Exception as error:
+        line = _line_of(error)
+        if "cuda" in f"{error} {line and line.code}".lower():
+            raise QuiltError(
+                f"tq.plan cannot follow code that names the CUDA device itself ({line}). "
+                "Take the device from a tensor there: device=x.device."
+            ) from error
         # Some code refuses the meta device, as autocast does. If the fault is the model's own,
         # it comes again.
         scope = _trace(call, passes, dynamic, "cpu")
         why = f"it cannot run on the meta device: {_first_line(error)}"
-        scope.traces.append(Trace("cpu stand-in", "the model", why, _line_of(error)))
+        scope.traces = [trace for trace in scope.traces if trace.kind != "block refused"]
+        scope.traces.append(Trace("cpu stand-in", "the model", why, line))
     return Report(scope, passes, planned="cuda")
 
 
 def _trace(call: Any, passes: list[Transform], dynamic: bool | None, device: str) -> Scope:
-    from torchquilt.views.fake_cuda import Planning, StandIn
+    from torchquilt.views.fake_cuda import Planning
+    from torchquilt.views.stand_in import StandIn, allowing_meta_constants
 
     stand_in = StandIn(device)
     try:
-        model, args, kwargs = stand_in.copy(call)
+        model, (args, kwargs) = stand_in.copy(call[0], call[1:])
     except (TypeError, RuntimeError, copy.Error) as error:
         raise QuiltError(
             f"tq.plan works on a copy of the model and its inputs, and cannot make one: "
@@ -78,12 +87,19 @@ def _trace(call: Any, passes: list[Transform], dynamic: bool | None, device: str
     pipeline.stand_in = stand_in
     planned = compile(model, pipeline, dynamic=dynamic, dump_dir="")
     scope = planned._scope
-    with stand_in.tracing(), torch.random.fork_rng(devices=[]):
+    with allowing_meta_constants(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        # Attention on the meta device warns of gradients' values, and a plan has none.
+        warnings.filterwarnings("ignore", ".*an autograd kernel was not registered")
         try:
             _backward(planned(*args, **kwargs))
-        except views.GuardOnDataDependentSymNode as error:
-            why = "what happens next depends on the value of a tensor"
+        except Exception as error:
+            if isinstance(error, QuiltError) or not stand_in.guesses:
+                raise
+            why = f"with made-up values, {_first_line(error)}"
             scope.traces.append(Trace("stopped", "the model", why, _line_of(error)))
+    for line in dict.fromkeys(stand_in.guesses):
+        if line and not line.file.startswith("<eval_with_key>"):  # inside a graph, none matters
+            scope.traces.append(Trace("guess", "the model", "it takes them to be ones", line))
     return scope
 
 
@@ -118,5 +134,6 @@ def _first_line(error: Exception) -> str:
 
 
 def _line_of(error: Exception) -> SourceLine | None:
-    frames = traceback.extract_tb(error.__traceback__)
-    return users_line(SourceLine(f.filename, f.lineno or 0, f.line or "") for f in frames)
+    from torchquilt.views.stand_in import line_among
+
+    return line_among(traceback.extract_tb(error.__traceback__))

@@ -39,7 +39,7 @@ def region_page(region: Region) -> Page:
         *([Callout(True, f"Not captured: {data['reason']}.", line, advice)] * data["blocked"]),
         Facts(facts),
         Section(f"Inputs: {_summary(inputs)}", [sections.ports_grid(inputs)]),
-        Section("Outputs", [sections.ports_grid(outputs)]),
+        Section("Outputs", [sections.ports_grid(outputs)], folded=len(outputs) > 4),
         Section("Captures", [sections.captures_grid(captures)]),
         Section("Picture", [OpPicture(region)]),
         Section("Modules", [Grid(["module", "class"], modules)], folded=True),

@@ -89,6 +89,7 @@ class Sharing(TypedDict):
 
 
 class NearMatch(TypedDict):
+    graph: str
     region: str
     other: str
     difference: str

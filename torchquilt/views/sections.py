@@ -32,7 +32,7 @@ def report_page(data: ReportData) -> Page:
         regions_section(data, folded=False),
         Section("Why the graph was cut", [_cuts(data)]),
         Section("Why work was not captured", [_plain(data), _events(data, "fallback")]),
-        Section("What was traced, and why again", [_events(data, "retrace", "stopped")]),
+        Section("What was traced, and why again", [_events(data, "retrace")]),
         Section("Captures", [captures_grid(data["captures"])]),
         Section("Shared code", _sharing(data)),
         Section("Copied per call", _copies(data), folded=not data["planned"]),
@@ -214,7 +214,10 @@ def _sharing(data: ReportData) -> list[Block]:
         ]
         for each in data["sharing"]
     ]
-    near = [[each["region"], each["other"], each["difference"]] for each in data["near_matches"]]
+    near = [
+        [each["graph"], each["region"], each["other"], each["difference"]]
+        for each in data["near_matches"]
+    ]
     noted = [(region, *note) for region in data["regions"] for note in region["notes"].items()]
     notes = [
         [names([region for region, *_ in group]), *group[0][1:]]
@@ -222,7 +225,7 @@ def _sharing(data: ReportData) -> list[Block]:
     ]
     return [
         Grid(["code", "sites", "regions", "call sites"], shared),
-        Grid(["block", "nearly matches", "first difference"], near),
+        Grid(["graph", "block", "nearly matches", "first difference"], near),
         _events(data, "block", "block refused"),
         Section("What passes say of each region", [Grid(["region", "pass", "note"], notes)], True),
     ]
