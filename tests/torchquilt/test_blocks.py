@@ -151,7 +151,7 @@ def under_autocast(block, x):
         lambda block, x: checkpoint(block, x, use_reentrant=False),
         under_no_grad,
         under_autocast,
-        lambda block, x: (setattr(block, "gain", 3), block(x))[1],
+        lambda block, x: (setattr(block, "gain", 0.5), block(x))[1],
     ],
     ids=["transposed gradient", "changed output", "checkpoint", "no_grad", "autocast", "set first"],
 )
@@ -160,15 +160,15 @@ def test_what_surrounds_a_call_is_respected(run):
     assert trained_like_eager(model).stats.fallbacks == 0
 
 
-def counting(self, x):
-    self.calls[0] += 1
+def noting(self, x):
+    self.seen[0] = x.shape[0]
     return self.fc(x)
 
 
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (counting, "changes Python state"),
+        (noting, "changes Python state"),
         (lambda self, x: self.fc(x.mul_(2)), "in place"),
         (lambda self, x: {"out": self.fc(x)}, "returns a dict"),
         (lambda self, x: self.fc(x) if x.sum() > -99 else x, "one graph"),
@@ -180,9 +180,9 @@ def test_a_block_with_effects_takes_the_general_path_and_says_why(body, reason):
         output = block(x * 1)
         return output["out"] if isinstance(output, dict) else output
 
-    model = tower(body, run, calls=[0])
+    model = tower(body, run, seen=[0])
     fast = trained_like_eager(model)
-    assert model.blocks[2].calls == [4 if body is counting else 0]
+    assert model.blocks[2].seen == [3 if body is noting else 0]
     if reason != "one graph":
         assert reason in notes(fast, "block refused")[0]
     assert not notes(fast, "block")

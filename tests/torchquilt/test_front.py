@@ -186,7 +186,7 @@ def test_compiling_changes_nothing_in_the_model():
     call = nn.Module.__call__
     tq.compile(model, runner_only())(**inputs()).logits.sum().backward()
     assert before == [(type(module), dict(vars(module))) for module in model.modules()]
-    assert not any(vars(weight) for weight in model.parameters() if "dynamo" in str(vars(weight)))
+    assert not any("dynamo" in str(vars(t)) for t in (*model.parameters(), *model.buffers()))
     assert nn.Module.__call__ is call
 
 

@@ -13,6 +13,8 @@ from torchquilt._compat import core, dynamo
 from torchquilt.guards.guards import Guards, Locals
 from torchquilt.regions.source import SourceLine, users_line
 
+_MARK = "_dynamo_static_input_type"
+
 
 class Call(NamedTuple):
     """A Python frame that is about to run."""
@@ -89,6 +91,18 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
             yield
         finally:
             dynamo.TensorifyState.clear()
+
+
+@contextlib.contextmanager
+def left_unmarked(model: Any) -> Iterator[None]:
+    """Take off again the mark that Dynamo puts on each weight that it reads."""
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    unmarked = [tensor for tensor in tensors if _MARK not in vars(tensor)]
+    try:
+        yield
+    finally:
+        for tensor in unmarked:
+            vars(tensor).pop(_MARK, None)
 
 
 def line_of(stack: list[traceback.FrameSummary] | None) -> SourceLine | None:

@@ -15,7 +15,7 @@ from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks import BlockTracer
 from torchquilt.front.names import Names
-from torchquilt.front.trace import Call, Frame, line_of, run_dynamo, summary, tracing
+from torchquilt.front.trace import Call, Frame, left_unmarked, line_of, run_dynamo, summary, tracing
 from torchquilt.guards import ambient
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guards import MODEL, Locals
@@ -130,7 +130,7 @@ class Tracer:
             return run
 
         settings = ambient.settings()
-        with tracing(self._sizes_seen, self.dynamic):
+        with tracing(self._sizes_seen, self.dynamic), left_unmarked(self.model):
             with blocks.intercepting():
                 traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
             output = traced.tracer_output.output_graph
