@@ -44,6 +44,7 @@ _find = lazy_names(
         "side_effects": "torch._dynamo.side_effects",
         "skip_code": "torch._dynamo.eval_frame:skip_code",
         "source": "torch._dynamo.source",
+        "symbolic_convert": "torch._dynamo.symbolic_convert",
         "trace_rules": "torch._dynamo.trace_rules",
         "tracing": "torch._guards:tracing",
         "TracingContext": "torch._guards:TracingContext",

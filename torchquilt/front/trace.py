@@ -1,6 +1,7 @@
 """Have Dynamo trace one frame, and keep the result as a ``Frame``."""
 
 import contextlib
+import gc
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -84,6 +85,9 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         dynamo.replaced(dynamo.pgo, "_CODE_STATE", sizes_seen),
         dynamo.utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True),
         dynamo.utils.get_metrics_context(),
+        # Dynamo tokenises each source file that it enters, for log lines that are not printed.
+        dynamo.replaced(dynamo.symbolic_convert, "get_funcname", lambda file, line: None),
+        _collector_paused(),
         compiling(),
         dynamo.mode_stack_state,
     ):
@@ -91,6 +95,18 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
             yield
         finally:
             dynamo.TensorifyState.clear()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects that all stay alive, so a collection in it only costs time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager
