@@ -3,20 +3,21 @@
 #define QUERIES 48
 
 typedef struct {
-    float *data;
     Int batch, head, row;
-} Heads;
+} Strides;
 
-/* The last dimension of q, k, v, out and mask is adjacent. mask.data may be null. */
+/* The last dimension of q, k, v, out and mask is adjacent. mask may be null. */
 typedef struct {
-    Heads q, k, v, mask, out, log_sum;
+    float *q, *k, *v, *mask, *out, *log_sum;
+    struct {
+        Strides q, k, v, mask, out, log_sum;
+    } by;
     Int batch, heads, group, queries, keys, width, causal;
     double scale;
 } Attention;
 
-INLINE float *row_of(Heads heads, Int batch, Int head, Int row) {
-    return heads.data + batch * heads.batch + head * heads.head + row * heads.row;
-}
+#define ROW_OF(name, b, h, r) \
+    (t->name + (b) * t->by.name.batch + (h) * t->by.name.head + (r) * t->by.name.row)
 
 /* e to the x for x <= 0, within about one unit in the last place. NaN stays NaN. */
 INLINE Vec exp_of(Vec x) {
@@ -73,21 +74,21 @@ static const char *attend_items(const void *task, Int first, Int last) {
         Int batch = item / blocks / t->heads, rows = MIN(QUERIES, t->queries - i);
         Int keys = t->causal ? MIN(t->keys, i + rows) : t->keys;
         Product p = {
-            .a = row_of(t->q, batch, head, i), .a_row = t->q.row, .a_col = 1,
-            .b = row_of(t->k, batch, head / t->group, 0), .b_row = 1, .b_col = t->k.row,
+            .a = ROW_OF(q, batch, head, i), .a_row = t->by.q.row, .a_col = 1,
+            .b = ROW_OF(k, batch, head / t->group, 0), .b_row = 1, .b_col = t->by.k.row,
             .c = scores, .c_row = padded, .m = rows, .n = keys, .k = t->width,
         };
         multiply(&p, 0, p.n);
         for (Int r = 0; r < rows; r++) {
-            const float *mask = t->mask.data ? row_of(t->mask, batch, head, i + r) : 0;
+            const float *mask = t->mask ? ROW_OF(mask, batch, head, i + r) : 0;
             Int seen = t->causal ? MIN(keys, i + r + 1) : keys;
-            *row_of(t->log_sum, batch, head, i + r) =
+            *ROW_OF(log_sum, batch, head, i + r) =
                 softmax(scores + r * padded, mask, t->scale, seen, keys);
         }
         p = (Product){
             .a = scores, .a_row = padded, .a_col = 1,
-            .b = row_of(t->v, batch, head / t->group, 0), .b_row = t->v.row, .b_col = 1,
-            .c = row_of(t->out, batch, head, i), .c_row = t->out.row,
+            .b = ROW_OF(v, batch, head / t->group, 0), .b_row = t->by.v.row, .b_col = 1,
+            .c = ROW_OF(out, batch, head, i), .c_row = t->by.out.row,
             .m = rows, .n = t->width, .k = keys,
         };
         multiply(&p, 0, p.n);

@@ -11,8 +11,7 @@ from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu import arena, library, recorder
 from torchquilt.runners.cpu.in_place import update_in_place
 from torchquilt.runners.cpu.kernel import listener
-from torchquilt.runners.cpu.launch_list import LaunchList
-from torchquilt.runners.cpu.native_steps import to_native
+from torchquilt.runners.cpu.launch_list import LaunchList, needs_library
 from torchquilt.runners.cpu.trace import Step, View, flatten, replace
 from torchquilt.runners.driver import GraphDriver, Recording
 
@@ -54,11 +53,9 @@ class CpuRecording(Recording):
             if isinstance(view, View) and view.buffer.storage is None:
                 view.buffer.storage = torch.UntypedStorage(view.buffer.bytes)
                 self.bytes += view.buffer.bytes
-        self.outputs = replace(results, View, View.tensor)
-        self._library = library.load()
+        self.outputs = replace(list(results), View, View.tensor)
+        self._library = library.load() if any(map(needs_library, steps)) else None
         self.steps = update_in_place(steps)
-        if self._library is not None:
-            self.steps = to_native(self.steps, self._library)
         self.arena_bytes = arena.plan(self.steps)
         self.bytes += self.arena_bytes
         self._pool: CpuPool | None = pool

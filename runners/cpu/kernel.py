@@ -7,7 +7,7 @@ Python once and keeps the launches. Any other callable is one step, called again
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -41,13 +41,14 @@ class Kernel:
     Args:
         address: where the entry is.
         argtypes: the C type of each argument. A pointer that is not ``const`` may be written.
+            A pointer is passed as a tensor, or as None for NULL.
         keepalive: whatever keeps the code loaded.
     """
 
     def __init__(self, address: int, argtypes: Sequence[str], keepalive: object = None) -> None:
         self.address = address
         self.keepalive = keepalive
-        self.pointers = tuple("*" in name for name in argtypes)
+        self.pointers = tuple(i for i, name in enumerate(argtypes) if "*" in name)
         self.writes = tuple("*" in name and "const" not in name.split() for name in argtypes)
         real = (name.split()[-1] in ("float", "double") for name in argtypes)
         self.pack = struct.Struct("".join("d" if is_real else "q" for is_real in real)).pack
@@ -56,13 +57,17 @@ class Kernel:
     def __call__(self, *args: Any) -> None:
         if (recorder := listener.get()) is not None:
             recorder.launching(self, args)
-        pairs = zip(args, self.pointers, strict=True)
-        check(self.entry(self.pack(*[a.data_ptr() if pointer else a for a, pointer in pairs])))
+        words = list(args)
+        for i in self.pointers:
+            words[i] = 0 if args[i] is None else args[i].data_ptr()
+        launch(self.entry, self.pack(*words))
 
 
-def check(message: bytes | None) -> None:
-    """Raise what a kernel reported: an error in the model's data, such as a bad index."""
-    if message is not None:
+def launch(entry: Callable[[bytes], bytes | None], words: bytes) -> None:
+    """Call an entry, and raise what it reports: an error in the data, such as a bad index."""
+    # Asking applies torch's thread count to OpenMP, if this thread has run no operator yet.
+    torch.get_num_threads()
+    if (message := entry(words)) is not None:
         raise RuntimeError(message.decode(errors="replace"))
 
 

@@ -10,9 +10,16 @@ import torch
 
 from torchquilt._compat import core, cpu
 from torchquilt.runners.cpu import dropout, python_steps
-from torchquilt.runners.cpu.kernel import Kernel, check
+from torchquilt.runners.cpu.kernel import Kernel, launch
 from torchquilt.runners.cpu.library import Library
 from torchquilt.runners.cpu.trace import Step, View
+
+_DROPOUT = torch.ops.aten.native_dropout.default
+
+
+def needs_library(step: Step) -> bool:
+    """Whether the native library has a part in ``step``."""
+    return _is_native(step) or step.function is _DROPOUT
 
 
 class LaunchList:
@@ -52,7 +59,7 @@ def _bound(
     step: Step, arena: torch.UntypedStorage, library: Library | None
 ) -> Callable[[], object]:
     call = python_steps.bind(step, arena)
-    if library is not None and step.function is torch.ops.aten.native_dropout.default:
+    if library is not None and step.function is _DROPOUT:
         return dropout.bind(step, arena, library, call)
     return call
 
@@ -63,16 +70,10 @@ def _launches(
     launches = []
     for step in steps:
         kernel: Any = step.function
-        words = kernel.pack(*[a.address(arena) if type(a) is View else a for a in step.args])
-        launches.append((kernel, words))
+        words = [arg.address(arena) if type(arg) is View else arg for arg in step.args]
+        launches.append((kernel, kernel.pack(*[0 if word is None else word for word in words])))
     if library is None:
-        return [partial(_launch, kernel.entry, words) for kernel, words in launches]
+        return [partial(launch, kernel.entry, words) for kernel, words in launches]
     # The layout that tq_replay reads: an entry, a count and that many words; at the end, zero.
     parts = (bytes((ctypes.c_int64 * 2)(k.address, len(w) // 8)) + w for k, w in launches)
-    return [partial(_launch, library.replay, b"".join(parts) + bytes(8))]
-
-
-def _launch(entry: Callable[[bytes], bytes | None], words: bytes) -> None:
-    # Asking also applies torch's thread count to OpenMP, if this thread has run no operator yet.
-    torch.get_num_threads()
-    check(entry(words))
+    return [partial(launch, library.replay, b"".join(parts) + bytes(8))]

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -43,13 +44,25 @@ class Library:
 
 #: A process can load a file's code only once, so its libraries are kept by path.
 _loaded: dict[Path, Library] = {}
+_builders: dict[Path, threading.Thread] = {}
+
+
+def prepare() -> None:
+    """Start building the library in the background, if the cache lacks it."""
+    path = _path()
+    if path not in _loaded and path not in _builders and not os.path.exists(path):
+        builder = threading.Thread(target=_build, args=(path, _compiler(), _flags()))
+        builder.start()
+        _builders[path] = builder
 
 
 def load() -> Library | None:
     """The library, built if the cache lacks it. None where it cannot be built."""
     path = _path()
     if path not in _loaded:
-        library = _open(path) or _build(path, tuple(_compiler()))
+        if builder := _builders.get(path):
+            builder.join()
+        library = _open(path) or _build(path, _compiler(), _flags())
         if library is None:
             return None
         _loaded[path] = library
@@ -78,9 +91,9 @@ def install_library(name: str, contents: bytes) -> bool:
     return True
 
 
-def _flags() -> list[str]:
+def _flags() -> tuple[str, ...]:
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
-    return ["-O2", "-shared", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", *instructions]
+    return ("-O2", "-shared", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", *instructions)
 
 
 @cache
@@ -99,12 +112,12 @@ def _path() -> Path:
     return Path(os.path.expanduser(folder)).absolute() / "cpu" / _name()
 
 
-def _compiler() -> list[str]:
+def _compiler() -> tuple[str, ...]:
     named = os.environ.get("CXX")
     for command in [shlex.split(named)] if named else [["g++"], ["c++"], ["clang++"], ["cc"]]:
         if command and (found := shutil.which(command[0])):
-            return [found, *command[1:]]
-    return []
+            return (found, *command[1:])
+    return ()
 
 
 def _open(path: Path) -> Library | None:
@@ -137,12 +150,12 @@ def _adopt(path: Path, contents: bytes) -> Library | None:
 
 
 @cache
-def _build(path: Path, compiler: tuple[str, ...]) -> Library | None:
+def _build(path: Path, compiler: tuple[str, ...], flags: tuple[str, ...]) -> Library | None:
     if not compiler:
         return None
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "built.so")
-        command = [*compiler, *_flags(), "-x", "c", str(_SOURCES / "replay.c"), "-o", str(built)]
+        command = [*compiler, *flags, "-x", "c", str(_SOURCES / "replay.c"), "-o", str(built)]
         for threads in (["-fopenmp"], []):
             done = subprocess.run([*command, *threads, "-lm"], capture_output=True, text=True)
             if done.returncode == 0 and (library := _adopt(path, _sealed(built.read_bytes()))):

@@ -1,5 +1,6 @@
 """Run a callable once, note its steps, and undo what it did to its inputs and to generators."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -42,6 +43,8 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc,name-defined]
     It keeps no intermediate alive, so recording needs no more memory than a plain run does, plus
     a copy of each input that is written.
     """
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,20 +96,17 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc,name-defined]
         elif type(function) is AtenCallable or getattr(function, "transparent", False):
             results = function(*args)
         else:
-            step = Step(function, replace(args, torch.Tensor, self.view))
-            marks = [True] * len(args) if mutated is None else mutated
-            marked = [arg for arg, mark in zip(step.args, marks, strict=True) if mark]
-            step.written = [view for view in flatten(marked) if isinstance(view, View)]
-            self._save_states(())
-            with core.disable_current_modes(), _heard_by(None):
-                results = self._run(step, args, {})
-            self.steps.append(step)
+            written = args if mutated is None else list(itertools.compress(args, mutated))
+            with core.disable_current_modes():
+                results = self._run_opaque(function, args, {}, written)
         return results
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(op, core.OpOverload):
+            return self._run_opaque(op, args, kwargs, [*args, *kwargs.values()])
         if op is aten.lift_fresh.default:
             op = aten.lift_fresh_copy.default
         elif op.is_view and op.namespace == "aten":
@@ -135,6 +135,21 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc,name-defined]
             storage.copy_(contents)
         for generator, state in reversed(self._states):
             generator.set_state(state)
+
+    def _run_opaque(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        written: Sequence[Any],
+    ) -> Any:
+        step = Step(function, *replace([args, kwargs], torch.Tensor, self.view))
+        step.written = [self.view(t) for t in flatten(written) if isinstance(t, torch.Tensor)]
+        self._save_states([*args, *kwargs.values()])
+        with _heard_by(None):
+            result = self._run(step, args, kwargs)
+        self.steps.append(step)
+        return result
 
     def _run(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._save_contents(step.written)

@@ -113,7 +113,8 @@ def replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, (list, tuple)):
-        return [replace(item, kind, change) for item in value]
+        items = [replace(item, kind, change) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, dict):
         return {name: replace(item, kind, change) for name, item in value.items()}
     return value

@@ -11,6 +11,7 @@ from torchquilt.errors import QuiltWarning
 from torchquilt.runners.cpu import library
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel, empty_strided, reinterpret_tensor
+from torchquilt.runners.cpu.operators import Operators
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -54,13 +55,13 @@ def bare_machine(exported, monkeypatch, tmp_path):
 
 def replays_a_product_natively():
     def product(a):
-        return [a @ a]
+        return [Operators().mm(a, a, out=torch.empty(4, 4))]
 
     product.transparent = True
     a = torch.randn(4, 4)
     recording = CpuDriver().record(product, [a], a.device, None)
     recording.replay()
-    torch.testing.assert_close(recording.outputs, product(a))
+    torch.testing.assert_close(recording.outputs, [a @ a])
     return isinstance(recording.steps[0].function, Kernel)
 
 
@@ -124,3 +125,14 @@ def test_a_failing_compiler_warns_once_and_python_replays(bare_machine, monkeypa
         assert not replays_a_product_natively()
         assert not replays_a_product_natively()
     assert len(caught) == 1
+
+
+def test_a_build_in_the_background_is_the_only_one(bare_machine, monkeypatch, tmp_path):
+    compiler, log = tmp_path / "compiler", tmp_path / "log"
+    compiler.write_text(f'#!/bin/sh\necho run >> "{log}"\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    library.prepare()
+    library.prepare()
+    assert replays_a_product_natively()
+    assert log.read_text() == "run\n"

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torchquilt.runners.cpu import dropout, library
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel
+from torchquilt.runners.cpu.operators import Operators
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 SETS = ["DEFAULT", "AVX2", "AVX512"]
@@ -25,9 +26,25 @@ def _instructions(request, monkeypatch):
     monkeypatch.setattr(library.load(), "outruns_blas", True)
 
 
+class AsCompiledCode(torch.overrides.TorchFunctionMode):
+    """Sends torch's functions to our operators, in the forms that compiled code uses."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, ours = kwargs or {}, Operators()
+        if function in (torch.mm, torch.bmm, torch.addmm, torch.baddbmm):
+            out = args[0].new_empty(*args[-2].shape[:-1], args[-1].shape[-1])
+            return getattr(ours, function.__name__)(*args, **kwargs, out=out)
+        if function is F.conv2d:
+            steps = {"stride": 1, "padding": 0, "dilation": 1, **kwargs}.values()
+            pairs = [(step, step) if isinstance(step, int) else step for step in steps]
+            return ours.convolution(*(*args, None)[:3], *pairs, False, (0, 0), 1)
+        return (ours.attention if function is flash else function)(*args, **kwargs)
+
+
 def replayed(function, *args, native=True):
     def region(*args):
-        result = function(*args)
+        with AsCompiledCode():
+            result = function(*args)
         return result if isinstance(result, tuple) else [result]
 
     region.transparent = True
@@ -36,6 +53,7 @@ def replayed(function, *args, native=True):
     for output in recording.outputs:
         output.fill_(torch.nan)
     recording.replay()
+    torch.testing.assert_close(recording.outputs, region(*args), rtol=0, atol=0, equal_nan=True)
     return recording.outputs
 
 
@@ -97,6 +115,16 @@ def test_other_products_are_left_to_torch():
     check(torch.addmm, column, a, b, terms=5, native=False)
     check(torch.mm, a[:, :0], b[:0], native=False)
     check(torch.mm, a.double(), b.double(), native=False)
+
+
+def test_sizes_that_do_not_fit_get_torchs_error():
+    a, ours = torch.randn(4, 4), Operators()
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        ours.mm(a, a[:3], out=torch.empty(4, 4))
+    with pytest.raises(RuntimeError, match="must match"):
+        ours.addmm(a[0, :3], a, a, out=torch.empty(4, 4))
+    with pytest.raises(RuntimeError, match="must match"):
+        ours.attention(*torch.randn(3, 1, 1, 4, 4), attn_mask=a[:, :3])
 
 
 def test_large_products_are_left_to_a_tuned_blas(monkeypatch):
