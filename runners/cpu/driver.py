@@ -9,9 +9,11 @@ import torch
 from torchquilt._compat import cpu
 from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu import arena, library, recorder
+from torchquilt.runners.cpu.constants import fold_constants
 from torchquilt.runners.cpu.in_place import update_in_place
 from torchquilt.runners.cpu.kernel import listener
-from torchquilt.runners.cpu.launch_list import LaunchList, needs_library
+from torchquilt.runners.cpu.launch_list import LaunchList
+from torchquilt.runners.cpu.pointwise import to_launches
 from torchquilt.runners.cpu.trace import Step, View, flatten, replace
 from torchquilt.runners.driver import GraphDriver, Recording
 
@@ -54,10 +56,12 @@ class CpuRecording(Recording):
                 view.buffer.storage = torch.UntypedStorage(view.buffer.bytes)
                 self.bytes += view.buffer.bytes
         self.outputs = replace(list(results), View, View.tensor)
-        self._library = library.load() if any(map(needs_library, steps)) else None
-        self.steps = update_in_place(steps)
+        self._library = library.load()
+        self.steps, constant_bytes = fold_constants(update_in_place(steps))
+        if self._library is not None:
+            self.steps = to_launches(self.steps, self._library)
         self.arena_bytes = arena.plan(self.steps)
-        self.bytes += self.arena_bytes
+        self.bytes += constant_bytes + self.arena_bytes
         self._pool: CpuPool | None = pool
         self._launches: LaunchList | None = None
         self._bind()
@@ -87,11 +91,21 @@ class CpuRecording(Recording):
 class CpuDriver(GraphDriver):
     """Resolves views and plans buffers once, then replays the kernels into those buffers."""
 
+    _prepared = False
+
     def new_pool(self, device: torch.device) -> CpuPool:
         return CpuPool()
 
     def is_capturing(self, device: torch.device) -> bool:
         return listener.get() is not None
+
+    def warm_up(
+        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], device: torch.device
+    ) -> Sequence[Any]:
+        if not self._prepared:
+            self._prepared = True
+            library.prepare()
+        return function(*args)
 
     def record(
         self,

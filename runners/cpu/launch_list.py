@@ -17,11 +17,6 @@ from torchquilt.runners.cpu.trace import Step, View
 _DROPOUT = torch.ops.aten.native_dropout.default
 
 
-def needs_library(step: Step) -> bool:
-    """Whether the native library has a part in ``step``."""
-    return _is_native(step) or step.function is _DROPOUT
-
-
 class LaunchList:
     """``steps``, ready to run in ``arena``. It keeps alive the memory and code that they use."""
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchquilt._compat import core, cpu
 from torchquilt.runners.cpu import library
 from torchquilt.runners.cpu.kernel import Kernel, empty_strided
+from torchquilt.runners.cpu.trace import broadcast
 
 #: Shape, strides and dtype.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -139,10 +140,7 @@ def _suit(*layouts: Layout | None) -> bool:
 
 
 def _strides(layout: Layout, shape: Sequence[int]) -> list[int]:
-    """The strides once broadcast to ``shape``. A dimension of size 1 gets 1, whatever it had."""
-    own = [0 if size == 1 else step for size, step in zip(*layout[:2], strict=True)]
-    padded = [0] * (len(shape) - len(own)) + own
-    return [1 if size == 1 else step for size, step in zip(shape, padded, strict=True)]
+    return broadcast(layout[0], layout[1], shape)
 
 
 def _results(op: Callable[..., Any], *layouts: Layout | None) -> list[Layout]:

@@ -5,6 +5,7 @@
 #include "attention.c"
 #include "convolution.c"
 #include "dropout.c"
+#include "pointwise.c"
 
 typedef const char *(*Entry)(const int64_t *words);
 

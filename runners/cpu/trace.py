@@ -95,6 +95,13 @@ class Step:
         return named | dict(zip(named, self.args, strict=False)) | dict(self.kwargs)
 
 
+def broadcast(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> list[int]:
+    """The strides after expanding to ``target``. A dimension of size 1 gets 1, whatever it had."""
+    own = [0 if size == 1 else step for size, step in zip(shape, strides, strict=True)]
+    padded = [0] * (len(target) - len(own)) + own
+    return [1 if size == 1 else step for size, step in zip(target, padded, strict=True)]
+
+
 def flatten(value: Any) -> list[Any]:
     """The leaves of nested lists and tuples."""
     if not isinstance(value, (list, tuple)):

@@ -304,3 +304,31 @@ def test_a_recording_holds_its_inputs_memory_until_it_is_released():
     assert output.eq(4).all()
     with pytest.raises(QuiltError, match="released"):
         recording.replay()
+
+
+def test_what_no_input_affects_is_computed_once_unless_it_is_written_or_returned():
+    def function(x):
+        steps = torch.arange(4.0).exp()
+        total = torch.ones(4).add_(x)
+        return [x.maximum(steps), total.sin(), steps.cos(), torch.rand(4).sin()]
+
+    recording = check_replays(function, torch.randn(4))
+    assert not {aten.arange.default, aten.exp.default} & set(ops(recording))
+    recording.outputs[2].zero_()
+    recording.replay()
+    assert torch.equal(recording.outputs[2], torch.arange(4.0).exp().cos())
+
+
+def test_large_constants_are_not_kept():
+    def function(x):
+        return [sum(x + torch.full((100_000,), i).max() for i in range(10))]
+
+    assert check_replays(function, torch.randn(1)).bytes < 2 * 800_000
+
+
+def test_a_higher_order_operator_is_one_step():
+    def function(x):
+        branches = (lambda x: (x.sin(),), lambda x: (x.cos(),))
+        return [torch.ops.higher_order.cond(x.sum() > 0, *branches, (x,))[0].exp()]
+
+    assert torch.ops.higher_order.cond in ops(check_replays(function, torch.randn(3)))

@@ -227,3 +227,32 @@ def test_dropout_does_not_reuse_numbers_that_were_drawn_meanwhile(monkeypatch):
     torch.manual_seed(1)
     torch.rand(5)
     assert torch.equal(recording.outputs[1], torch.native_dropout(x, 0.5, True)[1])
+
+
+def test_small_arithmetic_and_copies_have_eagers_bits():
+    def region(a, b, row, whole):
+        sums = [a + b, a - row, b * row, row * a, a / b, -a, a**2, a * 0.1, b - 3]
+        return [
+            *sums,
+            torch.cat([a, b], -1),
+            torch.cat([whole, whole]),
+            b.contiguous(),
+            whole.mT.clone(),
+        ]
+
+    region.transparent = True
+    rng = random.Random(0)
+    for _ in range(60):
+        shape = [rng.choice([1, 2, 3]) for _ in range(rng.randint(0, 2))] + [
+            rng.randint(2, 9),
+            rng.randint(1, 40),
+        ]
+        a, b = laid_out(rng, *shape), laid_out(rng, *shape)
+        a[..., 0, 0] = rng.choice([0.0, -0.0, torch.inf, 1e-42])
+        whole = (b * 50).to(rng.choice([torch.int8, torch.bfloat16, torch.int64]))
+        args = [a, b, torch.randn(shape[-2], 1), whole]
+        recording = CpuDriver().record(region, args, a.device, None)
+        recording.replay()
+        assert all(isinstance(step.function, Kernel) for step in recording.steps)
+        for got, want in zip(recording.outputs, region(*args), strict=True):
+            assert torch.equal(got, want) and torch.equal(got.signbit(), want.signbit())

@@ -98,7 +98,7 @@ def through_driver(function, values):
             buffer.untyped_storage().copy_(tensor.untyped_storage())
         got = observe(lambda *_: recording.replay() or recording.outputs, buffers)
         want = observe(function, list(map(twin, tensors)))
-        torch.testing.assert_close(got, want, equal_nan=True)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     return "replayed"
 
 
