@@ -12,14 +12,15 @@ from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.repeats import Block, label_repeats
 from torchquilt.regions.repeats_modules import Call, call_tree, outermost, repeated
-from torchquilt.regions.source import ModuleCall
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.regions.source import ModuleCall, modules_of
+from torchquilt.transforms.matching import PatternTransform, nearest
+from torchquilt.transforms.transform import Stage
 
 BlockType = type | str
 
 
-@dataclass(frozen=True, init=False)
-class ShareRepeats(Transform):
+@dataclass(frozen=True, init=False, repr=False)
+class ShareRepeats(PatternTransform):
     """Cuts around each repeated block, so that a compiler meets it once.
 
     With no arguments it finds repeated modules and unrolled loops by itself. Given module classes
@@ -50,8 +51,10 @@ class ShareRepeats(Transform):
         calls = self._calls(program, call_tree(nodes))
         labels = label_repeats(nodes, calls, find_loops=not self.blocks)
         found = {label for label in labels.values() if isinstance(label, Block)}
-        if self.blocks and program.history:
-            program.history[-1].matches = len(found)
+        if self.blocks:
+            wanted = [getattr(each, "__name__", str(each)) for each in self.blocks]
+            present = (call.type_name for node in nodes for call in modules_of(node))
+            self.report(program, len(found), lambda: nearest("module class", wanted, present))
         if found:
             for region in partition(program, labels.__getitem__, _why):
                 label = labels[next(node for node in region.nodes if node.op != "get_attr")]

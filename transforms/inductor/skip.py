@@ -8,8 +8,8 @@ import torch
 
 from torchquilt._compat import core
 from torchquilt.errors import QuiltError
-from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.region import Region
+from torchquilt.transforms.find import OpChoice, module_call
 
 
 def skip_rules(skip: Any) -> tuple[Any, ...]:
@@ -31,21 +31,13 @@ def is_skipped(region: Region, rules: Iterable[Any]) -> bool:
 
 
 def _selects(rule: Any, region: Region) -> bool:
-    if isinstance(rule, str):
-        names = [region.name, *(call.path for call in region.modules), *_op_names(region)]
-        return any(fnmatchcase(name, rule) for name in names)
-    if isinstance(rule, type):
-        return any(
-            issubclass(kind, rule) if isinstance(kind, type) else kind == dotted_name(rule)
-            for _, kind, _ in region.modules
-        )
-    if isinstance(rule, core.OpOverload | core.OpOverloadPacket | core.HigherOrderOperator):
-        return str(rule) in _op_names(region)
-    if torch.overrides.resolve_name(rule):  # torch.relu is an op, and no predicate
-        return bool({f"aten.{rule.__name__}", f"aten._{rule.__name__}"} & _op_names(region))
-    return bool(rule(region))
-
-
-def _op_names(region: Region) -> set[str]:
-    targets = {node.target for node in region.nodes if node.op == "call_function"}
-    return {str(op) for target in targets for op in (target, getattr(target, "overloadpacket", ""))}
+    if isinstance(rule, str) and fnmatchcase(region.name, rule):
+        return True
+    if isinstance(rule, str | type) and any(module_call(node, [rule]) for node in region.nodes):
+        return True
+    # torch.relu is an op, and no predicate.
+    is_op = isinstance(rule, str | core.OpOverload | core.OpOverloadPacket)
+    if is_op or torch.overrides.resolve_name(rule):
+        ops = OpChoice([rule])
+        return any(ops.calls(node) or ops.lowered_call(node) for node in region.nodes)
+    return not isinstance(rule, type) and bool(rule(region))

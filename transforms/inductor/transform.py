@@ -16,6 +16,7 @@ from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surrou
 from torchquilt.transforms.inductor.choice import saving, why_unsafe
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
 from torchquilt.transforms.inductor.toolchain import has_compiler
+from torchquilt.transforms.pickling import reduced
 from torchquilt.transforms.transform import Stage, Transform
 
 
@@ -57,14 +58,13 @@ class Inductor(Transform):
             raise QuiltError(f"min_saving is {min_saving!r}. Give a number of seconds, or 0.")
         vars(self).update(skip=skip_rules(skip), settings=_checked(options), min_saving=min_saving)
 
-    def __repr__(self) -> str:
-        default = Inductor().options()
-        given = (f"{k}={v!r}" for k, v in self.options().items() if v != default[k])
-        return f"{self.name}({', '.join(given)})"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(self)
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that build an equal pass."""
-        return {"skip": self.skip, "options": dict(self.settings), "min_saving": self.min_saving}
+        settings = dict(self.settings) or None
+        return {"skip": self.skip, "options": settings, "min_saving": self.min_saving}
 
     def apply(self, program: Program) -> Program:
         """Give every region that can have one, and gains from one, a compiled callable."""
