@@ -1,0 +1,195 @@
+"""The ways to run a workload: eager, torch's compilers, ONNX Runtime, ours, and the floor."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchquilt as tq
+from benchmarks.workloads import Step, Workload
+
+OURS = "torchquilt"
+
+
+class Unsupported(Exception):
+    """This contestant cannot run this kind of workload."""
+
+
+@dataclass
+class Entry:
+    """A contestant that is ready for its first call."""
+
+    step: Step
+    #: What must be in force while it compiles.
+    compiling: Any = field(default_factory=contextlib.nullcontext)
+    #: Our compiled model, whose counters are reported.
+    compiled: Any = None
+    #: Why its results cannot be compared with eager's, if they cannot.
+    unchecked: str = ""
+
+
+def _ours(*passes: Callable[[], Any]) -> Callable[[Workload], Entry]:
+    def prepare(workload: Workload) -> Entry:
+        compiled = tq.compile(workload.own_model(), [make() for make in passes] or None)
+        return Entry(workload.step(compiled), compiled=compiled)
+
+    return prepare
+
+
+def _torch_entry(workload: Workload, model: torch.nn.Module, **settings: Any) -> Entry:
+    import torch._inductor.config
+
+    # The contestants share code objects, and none may be left eager for that reason.
+    torch._dynamo.config.recompile_limit = 256
+    unchecked = "Inductor draws its own dropout masks" if workload.kind == "train" else ""
+    return Entry(workload.step(model), torch._inductor.config.patch(settings), unchecked=unchecked)
+
+
+def _torch_compile(workload: Workload, mode: str | None = None, **options: Any) -> Entry:
+    model = workload.own_model()
+    # generate() calls forward, and would bypass a compiled wrapper around the model.
+    model.forward = torch.compile(model.forward, mode=mode, options=options or None)
+    return _torch_entry(workload, model, **options)
+
+
+def _best(workload: Workload) -> Entry:
+    return _torch_compile(workload, cpp_wrapper=True, freezing=workload.kind != "train")
+
+
+def _by_hand(workload: Workload) -> Entry:
+    model = workload.own_model()
+    for module in model.modules():
+        if type(module).__name__ in workload.blocks:
+            module.compile()
+    return _torch_entry(workload, model)
+
+
+class _Positional(torch.nn.Module):
+    """A workload's forward as a function of its tensors alone, as exporters want it."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        if workload.kind != "forward":
+            raise Unsupported("it runs one forward without gradients")
+        self.model, self.given = workload.own_model(), workload.inputs
+        self.names = [name for name, value in self.given.items() if torch.is_tensor(value)]
+        self.eval()
+
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(self.given[name] for name in self.names)
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.model(**{**self.given, **dict(zip(self.names, tensors, strict=True))})[0]
+
+
+@torch.no_grad()
+def _aot_inductor(workload: Workload) -> Entry:
+    import torch._inductor
+
+    model = _Positional(workload)
+    tensors = model.tensors()
+    with tempfile.TemporaryDirectory() as folder:
+        package = torch._inductor.aoti_compile_and_package(
+            torch.export.export(model, tensors),
+            package_path=str(Path(folder, "model.pt2")),
+            inductor_configs={"freezing": True},
+        )
+        loaded = torch._inductor.aoti_load_package(package)
+    return Entry(lambda: loaded(*tensors))
+
+
+@torch.no_grad()
+def _onnx_runtime(workload: Workload) -> Entry:
+    model = _Positional(workload)
+    if model.tensors()[0].device.type != "cpu":
+        raise Unsupported("it is measured on the CPU only")
+    try:
+        import onnxruntime
+    except ImportError:
+        raise Unsupported("onnxruntime is not installed") from None
+    exported = torch.onnx.export(model, model.tensors(), input_names=model.names, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would spin through the next contestant's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+    feed = {given.name: workload.inputs[given.name].numpy() for given in session.get_inputs()}
+    return Entry(lambda: torch.from_numpy(session.run(None, feed)[0]))
+
+
+@torch.no_grad()
+def _cuda_graph(workload: Workload) -> Entry:
+    model = _Positional(workload)
+    tensors = model.tensors()
+    buffers = [tensor.clone() for tensor in tensors]
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            model(*buffers)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        output = model(*buffers)
+
+    def step(_weights: torch.nn.Module = model) -> torch.Tensor:
+        torch._foreach_copy_(buffers, tensors)
+        graph.replay()
+        return output.clone()
+
+    return Entry(step)
+
+
+class _Products(TorchDispatchMode):
+    """Collects the matrix products and convolutions that eager runs, with their arguments."""
+
+    NAMES = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := op.overloadpacket.__name__) in self.NAMES:
+            self.calls.append((getattr(torch, name), args, kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
+def _floor(workload: Workload) -> Entry:
+    step = workload.step(workload.own_model())
+    with _Products() as products:
+        step()
+
+    @torch.no_grad()
+    def multiply() -> torch.Tensor:
+        for function, args, kwargs in products.calls:
+            function(*args, **kwargs)
+        return torch.empty(0)
+
+    return Entry(multiply, unchecked="it computes no result")
+
+
+CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
+    "eager": lambda workload: Entry(workload.step(workload.own_model())),
+    "compile": _torch_compile,
+    "compile-best": _best,
+    "reduce-overhead": lambda workload: _torch_compile(workload, "reduce-overhead"),
+    "by-hand": _by_hand,
+    "cuda-graph": _cuda_graph,
+    "aoti": _aot_inductor,
+    "onnxruntime": _onnx_runtime,
+    OURS: _ours(),
+    "unshared": _ours(tq.Inductor, tq.CUDAGraphRunner),
+    "runner-alone": _ours(tq.CUDAGraphRunner),
+    "floor": _floor,
+}
+
+
+def default_contestants(device: str) -> list[str]:
+    """The columns of the main table."""
+    peers = ["onnxruntime"] if device == "cpu" else ["reduce-overhead", "cuda-graph"]
+    return ["eager", "compile", "compile-best", "aoti", *peers, OURS, "floor"]
