@@ -17,7 +17,7 @@ MANY_BYTES = 1 << 20
 _ADVICE = (
     (r"`print`|\blogging\b|\blogger\b", "Move the printing or logging out of the compiled code."),
     (
-        r"\.item\(\)|\btolist\b|generic_jump|data-dependent (branch|jump)|known only once the graph runs",
+        r"\.item\(\)|\btolist\b|generic_jump|data-dependent branch|known only once the graph",
         "Keep the value in a tensor (torch.where in place of `if`), or read it after the call.",
     ),
     (
@@ -147,7 +147,7 @@ def _retraces(data: ReportData) -> Iterator[Finding]:
 def _uncaptured(data: ReportData) -> Iterator[Finding]:
     told = {event["reason"] for event in data["events"] if event["kind"] == "fallback"}
     plain = (r for r in data["regions"] if r["blocked"] and r["reason"] not in told)
-    groups = grouped(plain, lambda region: (region["reason"], str(region["source"])))
+    groups = grouped(plain, lambda region: str(region["source"] or region["reason"]))
     for group in sorted(groups, key=len, reverse=True):
         reason, where = group[0]["reason"], numbered([region["name"] for region in group])
         what = f"{where} {'is' if len(group) == 1 else 'are'} not captured: {reason}"

@@ -33,7 +33,7 @@ def names(slot: Sequence[RegionData]) -> str:
 
 def labels(slot: Sequence[RegionData]) -> str:
     """``model.layers.{0..31}``."""
-    return numbered([region["label"] for region in slot])
+    return numbered([region["label"] for region in slot], 1)
 
 
 def folded(regions: Sequence[RegionData]) -> dict[str, list[Fold]]:

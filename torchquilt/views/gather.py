@@ -25,7 +25,6 @@ from torchquilt.views.schema import (
     Sharing,
     Source,
 )
-from torchquilt.views.wording import some
 
 #: How many variants of one kind of block are compared with the commonest.
 _MAX_VARIANTS = 8
@@ -136,9 +135,9 @@ def _label(region: Region, lone_block: bool = True) -> str:
     """Its block; failing that, the first and last modules in it; failing that, its ops."""
     if lone_block and (path := _block(region).get("path")):
         return str(path)
-    calls = [call.path for call in region.modules if call.path]
-    parents = {path[:at] for path in calls for at, char in enumerate(path) if char == "."}
-    inner = [path for path in calls if path not in parents]
+    paths = list(dict.fromkeys(call.path for call in region.modules if call.path))
+    parents = {path[:at] for path in paths for at, char in enumerate(path) if char == "."}
+    inner = [path for path in paths if path not in parents]
     if len(inner) > 1:
         first, last = inner[0], inner[-1]
         shared = max(
@@ -147,7 +146,9 @@ def _label(region: Region, lone_block: bool = True) -> str:
             default="",
         )
         return f"{first} … {last.removeprefix(f'{shared}.')}"
-    ops = some((op_name(node) for node in region.nodes if node.op != "get_attr"), 2)
+    calls = [op_name(node) for node in region.nodes if node.op != "get_attr"]
+    names = [name for name in dict.fromkeys(calls) if name != "getitem"]
+    ops = ", ".join(names[:3] + ["…"] * (len(names) > 3))
     if inner and len(region.nodes) < 4 and len(inner[0] + ops) < 32:
         return f"{inner[0]}: {ops}"
     return inner[0] if inner else ops
@@ -183,7 +184,12 @@ def _near_matches(program: Program) -> Iterator[NearMatch]:
 def _events(scope: Scope) -> Iterator[Event]:
     for fallback in list(scope.fallbacks.values()):
         yield _event("fallback", fallback.where, fallback.reason, fallback.source, fallback.count)
+    broken = set()
     for trace in list(scope.traces):
+        if trace.kind == "break" and trace.source is not None:
+            if trace.source[:2] in broken:  # each frame around a break reports it again
+                continue
+            broken.add(trace.source[:2])
         yield _event(trace.kind, trace.where, trace.reason, trace.source, 1)
 
 

@@ -50,24 +50,24 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 def without_numbers(name: str) -> str:
     """What ``layers.3.mlp`` and ``layers.4.mlp`` have in common."""
-    return _DIGITS.sub("#", name)
+    return _DIGITS.sub("0", name)
 
 
-def numbered(names: Sequence[str]) -> str:
+def numbered(names: Sequence[str], limit: int = 3) -> str:
     """Names that differ in one evenly rising number as one: ``layers.{0..31}.mlp``."""
     names = list(dict.fromkeys(names))
     if len(names) < 2 or len(set(map(without_numbers, names))) > 1:
-        return some(names)
+        return some(names, limit)
     columns = list(zip(*map(_DIGITS.split, names), strict=False))
     varying = [i for i, column in enumerate(columns) if len(set(column)) > 1]
     if len(varying) != 1 or not all(
         part.isdecimal() and len(part) < 10 for part in columns[varying[0]]
     ):
-        return some(names)
+        return some(names, limit)
     numbers = [int(part) for part in columns[varying[0]]]
     step = numbers[1] - numbers[0]
     if numbers != [numbers[0] + step * i for i in range(len(numbers))]:
-        return some(names)
+        return some(names, limit)
     if abs(step) == 1:
         span = f"{numbers[0]}..{numbers[-1]}"
     elif len(numbers) > 3:

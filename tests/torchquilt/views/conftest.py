@@ -4,10 +4,10 @@ import torch
 import torchquilt as tq
 from tests import models
 
-HOSTILE = ["<script>alert(1)</script>", "/x", "a\n\x1b[31m'\"\"\"&amp;", "</title><img src=x>"]
+HOSTILE = ["<script>alert(1)</script>", "/x", 'a\n\x1b[31m\'"""&amp;', "</title><img src=x>"]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def trained():
     """Four Llama layers, with forward and backward both replaying."""
     model, inputs = models.llama(4)

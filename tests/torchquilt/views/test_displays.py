@@ -105,8 +105,10 @@ def test_names_complete_with_tab_and_help_leads_to_the_tables(trained):
         keys = [each.text for each in completer.completions('regions["g0.b', 13)]
     assert sorted(keys) == [name for name in trained.regions if ".bwd." in name]
     assert {"explain", "regions", "stats", "pipeline"} <= set(dir(trained))
-    manual = pydoc.render_doc(trained.pipeline[-1])
-    assert all(name in manual for name in ("callables", "static_masks", "regions", "cache", "clear"))
+    manual = pydoc.render_doc(trained.pipeline[-1], renderer=pydoc.plaintext)
+    assert all(
+        name in manual for name in ("callables", "static_masks", "regions", "cache", "clear")
+    )
 
 
 def test_repeats_fold_and_each_backward_stands_beside_its_forward(trained):
@@ -124,12 +126,12 @@ def test_repeats_fold_and_each_backward_stands_beside_its_forward(trained):
 def test_a_pattern_of_captured_and_plain_regions_folds_as_one():
     def function(x):
         for _ in range(5):
-            x = torch.linalg.inv(x.sin() + torch.eye(3))
+            x = torch.histc(x.sin() + 1, 3)
         return x
 
     fast = tq.compile(function, [tq.CUDAGraphRunner()])
     for _ in range(2):
-        fast(torch.rand(3, 3))
+        fast(torch.rand(3))
     svg = fast.explain().to_svg()
     assert {"× 5", "A", "B", "captured", "plain"} <= set(words_in(svg))
     boxes = [box.find(f"{SVG}rect") for box in ElementTree.fromstring(svg).iter(f"{SVG}g")]
@@ -152,7 +154,9 @@ def test_a_modules_name_stays_text(hostile):
     for value in everything(fast):
         assert not re.search("<script|<img|\x1b", value._repr_html_())
         assert "\x1b" not in repr(value)
-    assert any("<script>alert(1)</script>" in words for words in words_in(fast.explain().to_svg()))
+    assert "parts.<script>alert(1)</script>" in "".join(
+        ElementTree.fromstring(fast.explain().to_svg()).itertext()
+    )
 
 
 @pytest.mark.parametrize(
@@ -218,4 +222,6 @@ def test_logging_is_quiet_until_asked_for(capfd):
     finally:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
-    assert "CUDAGraphRunner ran on g0.inf" in heard.getvalue() and "built g0.inf" in heard.getvalue()
+    assert (
+        "CUDAGraphRunner ran on g0.inf" in heard.getvalue() and "built g0.inf" in heard.getvalue()
+    )

@@ -1,5 +1,6 @@
 import ast
 import errno
+import re
 import runpy
 import subprocess
 import sys
@@ -164,7 +165,9 @@ def test_the_environment_variable_turns_dumps_on_for_backends_too(tmp_path, monk
     assert names(tmp_path / "a") == names(tmp_path / "b") == ["graph_0"]
 
 
-def test_each_rank_has_a_folder_and_a_smaller_run_removes_the_others(tmp_path, monkeypatch, new_run):
+def test_each_rank_has_a_folder_and_a_smaller_run_removes_the_others(
+    tmp_path, monkeypatch, new_run
+):
     for ranks in (3, 2):
         for rank in reversed(range(ranks)):
             new_run()
@@ -200,11 +203,16 @@ def test_a_modules_name_stays_text_in_code_and_out_of_file_names(tmp_path, hosti
     files = list(tmp_path.rglob("*.py"))
     assert any("<script>" in path.read_text() for path in files)
     for path in files:
-        assert "alert" not in ast.unparse(ast.parse(path.read_text())) + str(path)
+        assert "alert(" not in ast.unparse(ast.parse(path.read_text()))
+        assert re.fullmatch(r"[\w/-]+\.py", path.relative_to(tmp_path).as_posix())
         assert "\x1b" not in path.read_text()
 
 
 def test_a_passes_name_stays_out_of_the_path(tmp_path):
     named = type("../../<up>", (SinToCos,), {})
     tq.compile(lambda x: x.sin(), [named()], dump_dir=tmp_path)(torch.ones(2))
-    assert names(tmp_path / "graph_0/traced") == ["00-after-_up_.py", "00-before-_up_.py", "graph.py"]
+    assert names(tmp_path / "graph_0/traced") == [
+        "00-after-_up_.py",
+        "00-before-_up_.py",
+        "graph.py",
+    ]

@@ -34,7 +34,10 @@ def test_a_plan_for_training_has_the_regions_and_masks_of_a_real_run(trained):
     for key, field in (("regions", "name"), ("steps", "name"), ("sharing", "regions")):
         assert [each[field] for each in plan[key]] == [each[field] for each in real[key]]
     for planned, ran in zip(plan["steps"], real["steps"], strict=True):
-        assert (planned["copied_in"], planned["copied_out"]) == (ran["copied_in"], ran["copied_out"])
+        assert (planned["copied_in"], planned["copied_out"]) == (
+            ran["copied_in"],
+            ran["copied_out"],
+        )
 
 
 def test_planning_changes_neither_the_model_nor_its_runner():

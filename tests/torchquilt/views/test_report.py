@@ -52,16 +52,16 @@ def test_a_warm_up_is_told_from_a_capture():
 
 def test_it_opens_with_the_op_that_cannot_be_captured_and_its_line():
     def function(x):
-        y = x.sin() + 3 * torch.eye(3)
-        y = torch.linalg.inv(y)
+        y = x.sin()
+        y = torch.histc(y, 3)
         return y.cos()
 
     report = called(function).explain()
     first = report.findings[0]
     assert first["kind"] == "not captured" and "waits for the device" in first["what"]
-    assert first["source"]["line"] == line_of(function, "linalg.inv")
+    assert first["source"]["line"] == line_of(function, "histc")
     assert "start or end" in first["advice"]
-    assert "torch.linalg.inv(y)" in "".join(str(report).splitlines()[:4])
+    assert "torch.histc(y, 3)" in "".join(str(report).splitlines()[:4])
     assert [r["state"] for r in report.to_dict()["regions"]] == ["captured", "plain", "captured"]
 
 
@@ -180,7 +180,21 @@ def places(value):
             yield from places(item)
 
 
-ODD = [None, True, -1, 2**70, float("nan"), "", "<script>\x1b", "g0.fwd.r0", "²", [], {}, [[]], "\ud800"]
+ODD = [
+    None,
+    True,
+    -1,
+    2**70,
+    float("nan"),
+    "",
+    "<script>\x1b",
+    "g0.fwd.r0",
+    "²",
+    [],
+    {},
+    [[]],
+    "\ud800",
+]
 
 
 @settings(max_examples=150)
