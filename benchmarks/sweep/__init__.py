@@ -1,0 +1,1 @@
+"""Run many architectures against eager: ``python -m benchmarks.sweep``."""
