@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -107,6 +108,8 @@ class Scope:
         self.blocks: dict[str, Program] = {}
         self.traces: list[Trace] = []
         self.fallbacks: dict[tuple[str, str], Fallback] = {}
+        #: The names of the model's arguments, whether or not a call has given them yet.
+        self.parameters: tuple[str, ...] = ()
         #: Whether a fallback is an error.
         self.strict = False
         #: Room for a pass to keep things between graphs, under a key of its own.
@@ -142,5 +145,5 @@ class Scope:
 
     def close(self) -> None:
         """Free what the compiled model held."""
-        while self._on_close:
+        while self._on_close and not sys.is_finalizing():
             self._on_close.pop()()

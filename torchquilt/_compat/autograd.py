@@ -16,6 +16,7 @@ _find = lazy_names(
         "TracingContext": "torch._guards:TracingContext",
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
         "config": "torch._functorch.config",
+        "graph_compile": "torch._functorch._aot_autograd.graph_compile",
         "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
         "tracing": "torch._guards:tracing",
     },

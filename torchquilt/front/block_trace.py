@@ -90,10 +90,12 @@ def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -
     args, kwargs = core.pytree.tree_map_only(Argument, lambda a: tensors[a.index], call)
     local = {"block": module, "args": args, "kwargs": kwargs}
     space: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
-    graphs: list[tuple[torch.fx.GraphModule, list[Any]]] = []
+    graphs: list[tuple[torch.fx.GraphModule, list[Any], bool]] = []
 
     def keep(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        graphs.append((graph_module, inputs))
+        # Dynamo has forgotten the side effects by the time that it returns.
+        output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        graphs.append((graph_module, inputs, bool(changed_objects(output) or output.random_calls)))
         count = len(graph_module.graph.output_node().args[0])
         return lambda *_: tuple(map(Result, range(count)))
 
@@ -105,9 +107,9 @@ def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -
     output = traced.tracer_output.output_graph
     if not graphs:
         raise Refused("it computes nothing")
-    if changed_objects(output) or output.random_calls or dynamo.graph_inputs.has_user_objects():
+    graph_module, inputs, has_effects = graphs[-1]
+    if has_effects or dynamo.graph_inputs.has_user_objects():
         raise Refused("it changes Python state, such as an attribute, a list or a stream")
-    graph_module, inputs = graphs[-1]
     extraction = Extraction(output)
     guards = _guards_of(extraction)
     index = {id(tensor): Argument(i) for i, tensor in enumerate(tensors)}

@@ -1,5 +1,6 @@
 """From one torch-level graph, through autograd and the passes, to a callable."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchquilt.front.inline import inline_blocks, lower_blocks
 from torchquilt.front.unused import UnusedOutputs
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Direction, Program
+from torchquilt.regions.source import modules_of, source_of
 from torchquilt.regions.tidy import tidy
 from torchquilt.transforms.pipeline import Pipeline
 
@@ -37,8 +39,14 @@ class Lowering:
             partition_fn=self._split,
             keep_inference_input_mutations=True,
         )
-        # AOTAutograd's cache does not know our passes. Donated buffers forbid retain_graph.
-        with autograd.config.patch(enable_autograd_cache=False, donated_buffer=False):
+        # AOTAutograd's cache does not know our passes. It forbids retain_graph unless it
+        # has looked for buffers to donate to the backward and found none.
+        with (
+            autograd.config.patch(enable_autograd_cache=False, donated_buffer=True),
+            dynamo.replaced(
+                autograd.graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []
+            ),
+        ):
             lower_blocks(self.traced, self.pipeline)
             compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
         if self.unused is not None:
@@ -117,18 +125,16 @@ def _describe(node: Node, given: Sequence[Node], direction: Direction) -> None:
 
 
 def _pair(forward: Program, backward: Program) -> None:
-    """Tell each backward region which forward regions made the values that it reads."""
-    maker = {port.node: r.name for r in forward.regions.values() for port in r.outputs}
-    saved = forward.results[len(forward.results) - forward.saved_outputs :]
-    # A backward takes its sizes first; a forward returns them last.
-    tensors = [node for node in saved if hasattr(node.meta.get("val"), "shape")]
-    taken = [node for node in backward.placeholders if hasattr(node.meta.get("val"), "shape")]
-    source = {there: maker.get(here) for there, here in zip(taken, tensors, strict=False)}
-    innermost: dict[Any, list[str]] = {}
+    """Tell each backward region which forward regions its gradients are of, the main one first."""
+
+    def place(node: Node) -> tuple[Any, ...]:
+        return modules_of(node)[-1:], source_of(node)
+
+    homes: dict[tuple[Any, ...], dict[str, None]] = defaultdict(dict)
     for region in forward.regions.values():
-        for call in region.modules[-1:]:
-            innermost.setdefault(call, []).append(region.name)
+        for node in region.nodes:
+            homes[place(node)][region.name] = None
+    homes.pop(((), None), None)
     for region in backward.regions.values():
-        names = [name for call in region.modules for name in innermost.get(call, ())]
-        names = names or [name for port in region.inputs if (name := source.get(port.node))]
-        region.forward = tuple(dict.fromkeys(names)) or tuple(forward.regions)[-1:]
+        votes = Counter(name for node in region.nodes for name in homes.get(place(node), ()))
+        region.forward = tuple(name for name, _ in votes.most_common()) or (*forward.regions,)[-1:]

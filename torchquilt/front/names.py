@@ -27,15 +27,19 @@ _SIMPLIFICATIONS = [
 ]
 
 
-def parameter_names(model: Any) -> list[str]:
-    """The names of the arguments that ``model`` takes by position."""
+def parameter_names(model: Any, *, keywords: bool = False) -> list[str]:
+    """The names of the arguments that ``model`` takes by position, and perhaps by keyword."""
     try:
         signature = inspect.signature(
             model.forward if isinstance(model, torch.nn.Module) else model
         )
     except (TypeError, ValueError):
         return []
-    return [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [
+        p.name
+        for p in signature.parameters.values()
+        if p.kind <= p.POSITIONAL_OR_KEYWORD or (keywords and p.kind is p.KEYWORD_ONLY)
+    ]
 
 
 class Names:

@@ -14,7 +14,7 @@ from torchquilt._compat import dynamo
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks import BlockTracer
-from torchquilt.front.names import Names
+from torchquilt.front.names import Names, parameter_names
 from torchquilt.front.trace import Call, Frame, left_unmarked, line_of, run_dynamo, summary, tracing
 from torchquilt.guards import ambient
 from torchquilt.guards.extract import Extraction, in_order
@@ -41,6 +41,7 @@ class Tracer:
         #: Asked before anything is traced. It may raise, or return a frame from elsewhere.
         self.on_miss: Callable[[Call], Frame | None] | None = None
         self._sizes_seen: Any = None
+        backend.scope.parameters = tuple(parameter_names(model, keywords=True))
         backend.scope.on_close(self._uninstall)
 
     def find(self, code: types.CodeType, local: Locals) -> Frame | None:

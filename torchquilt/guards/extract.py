@@ -124,9 +124,12 @@ class Extraction:
 
     def _translate(self, guard: Any, kind: str) -> Iterator[Guard]:
         source = guard.originating_source
+        given = guard.create_fn.keywords if isinstance(guard.create_fn, functools.partial) else {}
+        if kind == "HASATTR" and "attr" not in given:  # torch 2.11 guards the attribute itself
+            source = source.base if isinstance(source, dynamo.source.NNModuleSource) else source
+            source, given = source.base, {"attr": getattr(source, "member", "__code__")}
         path = self.path(source)
         value = self.values[path]
-        given = guard.create_fn.keywords if isinstance(guard.create_fn, functools.partial) else {}
         if kind == "CLOSURE_MATCH" and type(value) is types.FunctionType:
             yield Guard((*path, "{0}.__code__"), "is", Identity(value.__code__))
         elif kind in _BY_IDENTITY or kind == "CLOSURE_MATCH":
