@@ -31,7 +31,10 @@ class CUDAGraphRunner(Transform):
     """Captures each run of capturable regions once per kind of input, and replays it.
 
     The first call with new shapes runs plain, the second captures, and the rest replay: as a CUDA
-    graph on a GPU, and as a recorded list of kernels on the CPU. Subclasses may override
+    graph on a GPU, and as a recorded list of kernels on the CPU.
+
+    ``regions``, ``callables`` and ``static_masks`` show what it captures, by region name.
+    ``cache`` holds the captures, and ``clear()`` frees them. Subclasses may override
     ``can_capture``, ``static_buffer`` and ``capture``.
 
     Args:
