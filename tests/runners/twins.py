@@ -59,3 +59,14 @@ class Twins:
         """The first input port of a captured region whose name ends in ``name``."""
         ports = (port for region in self.runner.regions.values() for port in region.inputs)
         return next(port for port in ports if port.name.endswith(name))
+
+
+def run(twins, calls=3, rows=3, device="cpu"):
+    """Call the twins of an ``mlp`` on fresh batches, and return the compiled results."""
+    return [twins.agree(torch.randn(rows, 4, device=device)) for _ in range(calls)]
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

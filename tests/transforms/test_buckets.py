@@ -1,0 +1,127 @@
+"""Padding up to listed sizes."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchquilt as tq
+from tests import models
+from tests.runners.twins import Twins, mlp, stacks
+
+
+@stacks
+@torch.no_grad()
+def test_many_sizes_take_one_trace_and_a_capture_per_bucket(device, before):
+    twins = Twins(mlp(device), [tq.Buckets("input", dim=0, sizes=[8, 16]), *before], strict=True)
+    for rows in (3, 5, 8, 7, 9, 16, 2, 12):
+        twins.agree(torch.randn(rows, 4, device=device))
+    assert (twins.stats.traces, twins.stats.captures, twins.stats.replays) == (1, 2, 6)
+
+
+def test_gradients_pass_through_the_padding(device):
+    twins = Twins(mlp(device), [tq.Buckets("input", sizes=[8])])
+    for rows in (7, 3, 5, 2):
+        x = torch.randn(rows, 4, device=device, requires_grad=True)
+        found = []
+        for out in twins.both(x):
+            out.square().sum().backward()
+            found.append(x.grad)
+            x.grad = None
+        assert_close(*found)
+        twins.assert_same_gradients()
+    assert (twins.stats.captures, twins.stats.replays) == (2, 6)
+
+
+@torch.no_grad()
+def test_old_rows_never_leak(device):
+    twins = Twins(lambda x: x.sum(0), [tq.Buckets("x", sizes=[8])])
+    for rows in (8, 8, 7, 3, 8, 2):
+        twins.agree(torch.randn(rows, 4, device=device) + 100)
+    assert twins.stats.replays == 5
+
+
+@torch.no_grad()
+def test_the_value_to_pad_with_can_be_chosen(device):
+    buckets = tq.Buckets("x", dim=-1, sizes=[8], value=-torch.inf)
+    twins = Twins(lambda x: x.softmax(-1), [buckets])
+    for columns in (5, 3, 7):
+        assert twins.agree(torch.randn(2, columns, device=device)).is_contiguous()
+    assert twins.stats.replays == 2
+
+
+@torch.no_grad()
+def test_a_masked_sequence_gives_eagers_result(device):
+    buckets = tq.Buckets(["input_ids", "attention_mask"], dim=1, sizes=[16])
+    twins = Twins(models.bert(layers=1)[0].eval().to(device), [buckets], strict=True)
+    for length in (5, 9, 16, 12):
+        tokens = torch.randint(1, 128, (2, length), device=device)
+        got, wanted = twins.both(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+        assert_close(got.to_tuple(), wanted.to_tuple())
+    assert (twins.stats.captures, twins.stats.replays) == (1, 3)
+
+
+@torch.no_grad()
+def test_two_dimensions_can_be_bucketed_at_once(device):
+    passes = [tq.Buckets("x", 0, [4]), tq.Buckets("x", 1, [8])]
+    twins = Twins(lambda x: x.sin().t() * 2, passes, strict=True)
+    for shape in ((3, 5), (2, 7), (4, 6), (3, 8)):
+        assert_close(*twins.both(torch.randn(shape, device=device)), check_stride=True)
+    assert (twins.stats.captures, twins.stats.replays) == (1, 3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x - x.mean(0), "mean at test_buckets.py"),
+        (lambda x: x[-1] * 2, "getitem at"),
+        (lambda x: x.flatten() * 2, "cannot be told apart"),
+        (lambda x: x.add_(1) * 2, "changes x in place"),
+        (lambda x: x * 2 if x.shape[0] < 7 else x * 3, "another path"),
+    ],
+)
+def test_padding_that_would_show_is_left_out(function, reason):
+    fast = tq.compile(function, [tq.Buckets("x", sizes=[8]), tq.CUDAGraphRunner()])
+    with pytest.warns(tq.QuiltWarning, match=reason):
+        for rows in (5, 3, 5):
+            x = torch.randn(rows, 4)
+            twin = x.clone()
+            assert_close(fast(x), function(twin))
+            assert_close(x, twin)
+
+
+@torch.no_grad()
+def test_sizes_outside_the_buckets_run_unpadded():
+    twins = Twins(mlp(), [tq.Buckets("input", sizes=[4])])
+    for rows in (1, 0, 3):
+        twins.agree(torch.randn(rows, 4))
+    with pytest.warns(tq.QuiltWarning, match="larger than the largest size, 4"):
+        twins.agree(torch.randn(6, 4))
+
+
+def test_the_options_and_the_plan_are_json():
+    buckets = tq.Buckets({"input": 0}, sizes=(16, 8), value=1)
+    assert tq.Buckets(**json.loads(json.dumps(buckets.options()))) == buckets
+    fast = tq.compile(mlp(), [buckets])
+    fast(torch.randn(3, 4))
+    plans = fast._scope.traced["g0"].graph_module.meta["quilt_enclose"]
+    assert json.loads(json.dumps(plans)) == plans
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"sizes": [8]}, "name of the argument"),
+        ({"inputs": "x"}, "needs sizes"),
+        ({"inputs": "x", "sizes": [0]}, "needs sizes"),
+        ({"inputs": "x", "sizes": [8], "dim": "batch"}, "whole number"),
+        ({"inputs": "x", "sizes": [8], "value": {"y": 1}}, "value="),
+        ({"inputs": "xs", "sizes": [8]}, "'xs'.*Did you mean 'x'"),
+        ({"inputs": "x", "sizes": [8], "dim": 2}, "x has 2 dimensions"),
+    ],
+)
+def test_bad_options_are_refused(arguments, message):
+    with pytest.raises(tq.QuiltError, match=message):
+        tq.compile(lambda x: x * 2, [tq.Buckets(**arguments)])(torch.randn(3, 4))
