@@ -70,7 +70,7 @@ class Capture(Displayed):
         self.reason = ""
         self.replays = 0
         tensors = [i for i, entry in enumerate(plan.entries) if entry.way is not Way.NUMBER]
-        _refuse_odd_tensors(region.inputs, args, tensors, plan.device)
+        _refuse_oddities(region.inputs, args, tensors, plan.device)
         static = [i for i in tensors if static_mask[i]]
         copied = [i for i in tensors if not static_mask[i]]
         self.static_mask = tuple(map(set(static).__contains__, range(len(args))))
@@ -109,9 +109,12 @@ class Capture(Displayed):
         del self.inputs, self.outputs, self._recording, self.pool
 
 
-def _refuse_odd_tensors(
+def _refuse_oddities(
     ports: Sequence[Port], args: Sequence[Any], tensors: Sequence[int], device: torch.device
 ) -> None:
+    for port, value in zip(ports, args, strict=True):
+        if not port.is_tensor and not isinstance(value, int | float | complex | None):
+            raise Uncapturable(f"{port.name} is a {type(value).__name__}, not a number")
     for i in tensors:
         name, value = ports[i].name, args[i]
         if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -169,8 +170,10 @@ class Session(Observer):
             for site in self.sites.values():
                 site.forget()
 
-    def close(self) -> None:
+    def close(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """The model is gone. A backward that is still due runs plain."""
+        if exiting():  # modules, this one's globals included, may be gone already
+            return
         with self.cache.lock:
             self.cache.closed = True
             if not self.cache.busy:

@@ -59,6 +59,8 @@ def why_not(node: Node) -> str | None:
         if target.name().startswith("auto_functionalized"):
             target = node.args[0]
         elif not target.name().startswith(_LAUNCHERS):
+            if "rng_state" in target.name():
+                return "checkpointing saves and restores the random state around it"
             return f"{target.name()} is control flow, or has an effect on the host"
     if is_op(target) and (reason := _why_not_op(target, node)):
         return f"{target.overloadpacket.__name__} {reason}"
@@ -169,6 +171,9 @@ class Verdicts:
     def _in_context(
         self, node: Node, devices: set[torch.device], accelerated: bool, drivers: Container[str]
     ) -> Iterator[str]:
+        # An op that records no value, as those for checkpointing do not, may return a tuple.
+        if node.target is operator.getitem and node.all_input_nodes[0] in self.reasons:
+            yield self.reasons[node.all_input_nodes[0]]
         if len(devices) > 1:
             yield f"it moves data between {' and '.join(sorted(map(str, devices)))}"
         for device in devices:

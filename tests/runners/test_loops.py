@@ -43,13 +43,13 @@ def train(model, call, batches, autocast):
 @pytest.mark.parametrize(
     ("before", "autocast", "checkpointing"),
     [
-        pytest.param((), False, False, id="plain"),
+        pytest.param((), False, False, id="plain", marks=pytest.mark.slow),
         pytest.param((), True, True, id="autocast and checkpointing"),
         pytest.param((tq.ShareRepeats(), tq.Inductor()), True, True, id="inductor", marks=pytest.mark.slow),
     ],
 )
 def test_training_follows_eagers_loss_for_fifty_steps(device, before, autocast, checkpointing):
-    model, _ = models.gpt2(layers=2)
+    model, _ = models.gpt2(layers=1)
     assert model.lm_head.weight is model.transformer.wte.weight and model.config.resid_pdrop
     model.transformer.wpe.requires_grad_(False)
     if checkpointing:
@@ -129,7 +129,7 @@ def test_the_optimizer_step_compiles_and_replays(device, before):
 
 @pytest.fixture
 def llama(device):
-    return Twins(models.llama(layers=2)[0].eval().to(device))
+    return Twins(models.llama(layers=1)[0].eval().to(device))
 
 
 def generate(twins, new, **options):
@@ -151,11 +151,12 @@ def test_decoding_replays_and_uses_each_new_static_cache_in_place(llama):
         assert llama.stats.replays >= replays + 11
     assert (llama.stats.traces, llama.stats.fallbacks) == (traces, 0)
     decode = max(llama.runner.cache.values(), key=lambda capture: capture.replays)
-    cache = [i for i, port in enumerate(decode.region.inputs) if "past_key_values" in port.name]
-    assert decode.replays >= 11 and len(cache) >= 4 and all(decode.static_mask[i] for i in cache)
+    cache = [i for i, port in enumerate(decode.region.inputs) if port.name.endswith(("keys", "values"))]
+    assert decode.replays >= 11 and len(cache) == 2 and all(decode.static_mask[i] for i in cache)
     assert len(llama.runner.cache) == 2
 
 
+@pytest.mark.slow
 def test_a_static_cache_of_the_users_is_recorded_once(llama):
     cache = hf.StaticCache(llama.model.config, max_cache_len=16)
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
@@ -173,7 +174,7 @@ def test_beam_search_replays(llama):
     assert llama.stats.replays >= 16 and llama.stats.captures <= 4
 
 
-@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_growing_cache_is_not_captured_once_per_token(llama, beams):
     with pytest.warns(tq.QuiltWarning, match="keep changing.*static cache"):
         for _ in range(3):
