@@ -37,7 +37,7 @@ class Recorder:
         self._session, self._cache, self._site = session, session.cache, site
         self._keys, self._shelf = keys, shelf
         self._resident, self._linked = site.plan.inputs(Way.RESIDENT), site.plan.inputs(Way.LINKED)
-        self._shares_pool = session.share_pool
+        self._shares_pool = session.runner.share_pool
         self._spilling = False
         self._waited = False
         self._last_key: Key | None = None

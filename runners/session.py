@@ -30,7 +30,20 @@ _LOOSE = "no capture held it on this call, so it is copied"
 class Runner(Protocol):
     """What a session needs of ``CUDAGraphRunner``, which is a layer above."""
 
-    def options(self) -> dict[str, Any]: ...
+    @property
+    def share_pool(self) -> bool: ...
+    @property
+    def max_captures(self) -> int: ...
+    @property
+    def static(self) -> Sequence[str]: ...
+    @property
+    def copied(self) -> Sequence[str]: ...
+    @property
+    def outputs(self) -> str: ...
+    @property
+    def strict(self) -> bool: ...
+    @property
+    def check(self) -> bool: ...
 
     def capture(
         self, region: Region, args: Sequence[Any], static_mask: Sequence[bool]
@@ -64,10 +77,7 @@ class Session(Observer):
 
     def __init__(self, runner: Runner, scope: Scope, numbers: Iterator[int]) -> None:
         self.runner, self.scope, self.next_number = runner, scope, numbers.__next__
-        self._options = options = runner.options()
-        self.share_pool: bool = options["share_pool"]
-        self.check: bool = options["check"]
-        self.cache = Cache(options["max_captures"], drivers_of(scope))
+        self.cache = Cache(runner.max_captures, drivers_of(scope))
         #: The site of every capturable region and of every joined run, by name.
         self.sites: dict[str, Site] = {}
         #: The names of all inputs seen so far, and whether the user's were checked against them.
@@ -75,7 +85,7 @@ class Session(Observer):
         self.names_checked = False
         self._steps: set[Site] = set()
         self._saved: dict[str, dict[str, Entry]] = {}
-        scope.strict |= options["strict"]
+        scope.strict |= runner.strict
         scope.observers.append(self)
         scope.on_close(self.close)
 
@@ -83,9 +93,8 @@ class Session(Observer):
         """Give each capturable region its site, and join the runs."""
         regions, graph = list(program.regions.values()), program.name.partition(".")[0]
         runs = cuts.runs(regions)
-        static, copied = self._options["static"], self._options["copied"]
-        views, saved = self._options["outputs"] == "view", self._saved.get(graph, {})
-        planner = Planner(program, static, copied, views, saved)
+        runner, saved = self.runner, self._saved.get(graph, {})
+        planner = Planner(program, runner.static, runner.copied, runner.outputs == "view", saved)
         if program.direction == "fwd":
             self._saved[graph] = planner.for_backward()
         self.names.update(node.meta.get(NAME, node.name) for node in program.placeholders)
@@ -96,7 +105,7 @@ class Session(Observer):
         for run in runs:
             device = torch.device(next(filter(None, (r.data[cuts.VERDICT]["device"] for r in run))))
             # Checking mode keeps regions apart, so that it can name the first that differs.
-            joined = [join(run)] if len(run) > 1 and not self.check else []
+            joined = [join(run)] if len(run) > 1 and not runner.check else []
             for region in (*run, *joined):
                 region.callable = site = Site(self, region, planner.plan(region, device))
                 self.sites[region.name] = site

@@ -118,7 +118,7 @@ class Site:
         slot.used = cache.clock
         self._replays += 1
         self._stats.replays += 1
-        if self.session.check:
+        if self.session.runner.check:
             return checked(self.region, self.__wrapped__, capture.replay, args, self.plan.device)
         return capture.replay(args)
 

@@ -16,7 +16,7 @@ from torchquilt.transforms.transform import Stage, Transform
 _PLANS = "quilt_enclose"
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Buckets(Transform):
     """Pads arguments at the end of one dimension, and slices the results back.
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
@@ -26,7 +27,7 @@ from torchquilt.runners.verdicts import why_not
 from torchquilt.transforms.transform import Stage, Transform
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class CUDAGraphRunner(Transform):
     """Captures each run of capturable regions once per kind of input, and replays it.
 
@@ -156,7 +157,12 @@ class CUDAGraphRunner(Transform):
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments that build an equal runner, as values that JSON can hold."""
-        return {**super().options(), "static": list(self.static), "copied": list(self.copied)}
+        parameters = inspect.signature(type(self)).parameters.values()
+        names = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+        if len(names) < len(parameters):  # a subclass that passes the rest on to us
+            names += [field.name for field in fields(CUDAGraphRunner)]
+        found = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return {k: list(v) if k in ("static", "copied") else v for k, v in found.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_known", "_numbers")}

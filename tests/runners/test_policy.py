@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @pytest.mark.parametrize(
     ("middle", "reason"),
     [
-        (lambda y: y * y.sum().item(), "reads a value back"),
+        (lambda y: y + y.argmax().item(), "reads a value back"),
         (lambda y: y + y.nonzero().sum(), "shape depends on the data"),
         (lambda y: y + torch.linalg.svdvals(y)[0], "waits for the device"),
     ],

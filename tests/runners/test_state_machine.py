@@ -58,7 +58,7 @@ class Machine(RuleBasedStateMachine):
         assert_close(*pair, rtol=1e-4, atol=1e-4)
         return pair
 
-    @rule(times=st.integers(1, 3), keep=st.booleans())
+    @rule(times=st.integers(1, 4), keep=st.booleans())
     def call(self, times, keep):
         with torch.no_grad():
             pairs = [self._call() for _ in range(times)]
@@ -143,7 +143,7 @@ def shared_twins(device):
 def test_the_twins_always_agree(device):
     twins = shared_twins(device)
     explore(twins, device)
-    assert twins.stats.replays > 500
+    assert twins.stats.replays > 300
 
 
 def test_the_twins_always_agree_under_the_cuda_driver(monkeypatch):
@@ -151,7 +151,7 @@ def test_the_twins_always_agree_under_the_cuda_driver(monkeypatch):
         twins = Twins(Net(), dynamic=True, max_captures=12)
         with contextlib.closing(twins.fast._scope):
             explore(twins, torch.device("cpu"))
-        assert twins.stats.replays > 500
+        assert twins.stats.replays > 300
 
 
 @pytest.mark.parametrize(

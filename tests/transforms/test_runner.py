@@ -33,7 +33,7 @@ class Wrap(tq.Transform):
 
 
 def test_a_run_of_regions_replays_as_one_capture_and_each_can_be_called_alone(device):
-    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh)])
+    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh.default)])
     run(twins, device=device)
     runner = twins.runner
     assert list(runner.regions) == list(runner.callables) == list(twins.fast.regions)
@@ -219,7 +219,7 @@ def test_a_failed_capture_is_counted_and_warns_once(device):
 
 def test_a_pass_after_the_runner_is_not_skipped():
     doubled = Wrap(lambda region, inner: lambda *args: [out * 2 for out in inner(*args)])
-    fast = tq.compile(lambda x: x.sin().cos(), [tq.SplitAt(aten.sin), tq.CUDAGraphRunner(), doubled])
+    fast = tq.compile(lambda x: x.sin().cos(), [tq.SplitAt(aten.sin.default), tq.CUDAGraphRunner(), doubled])
     for _ in range(4):
         x = torch.randn(4)
         assert_close(fast(x), (x.sin() * 2).cos() * 2)
@@ -231,7 +231,7 @@ def test_a_pass_can_keep_a_region_out(device):
         region.data["no_capture"] = "it logs" if region.name.endswith("r1") else None
         return inner
 
-    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh), Wrap(keep_out)])
+    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh.default), Wrap(keep_out)])
     run(twins, device=device)
     assert [key.region for key in twins.runner.cache] == ["g0.inf.r0", "g0.inf.r2"]
     assert twins.fast.regions["g0.inf.r1"].data["capture"]["reason"] == "it logs"
@@ -258,7 +258,7 @@ def test_checking_mode_names_the_first_region_and_port_that_differ(device):
         scaled.transparent = True
         return inner if region.name.endswith("r0") else scaled
 
-    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh), Wrap(reads_python_state)], check=True)
+    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh.default), Wrap(reads_python_state)], check=True)
     run(twins, device=device)
     scale[0] = 2.0
     with pytest.raises(tq.QuiltError, match=r"g0\.inf\.r1.*output tanh is off by"):
