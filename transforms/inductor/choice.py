@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchquilt.regions.effects import is_op, memory_of, viewed_by, written_by
+from torchquilt.regions.effects import memory_of, viewed_by, written_by
 from torchquilt.regions.region import Region
+from torchquilt.regions.repeats_modules import works
 from torchquilt.regions.symbols import depends_on_data
 
 aten = torch.ops.aten
-_LIBRARY_CALLS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten.embedding)
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _BY_ADDRESS = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 # Round figures for what fusing one op away saves: a dispatch, and a trip through memory.
 _SECONDS_PER_OP = 1.5e-6
 _SECONDS_PER_BYTE = 1e-10
+# And for what the CPU's native products save. A thin one takes as long as one of eight rows.
+_SECONDS_PER_MULTIPLY = 1.5e-11
+_MIN_ROWS = 8
 
 
 def why_unsafe(region: Region) -> str | None:
@@ -49,13 +53,20 @@ def saving(region: Region) -> float:
     """Roughly how many seconds compiling would take off one call. Unbounded if sizes vary."""
     if region.is_dynamic:
         return float("inf")
-    seconds = 0.0
-    for node in region.nodes:
-        if is_op(node.target) and not viewed_by(node) and _packet(node) not in _LIBRARY_CALLS:
-            values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-            sizes = [v.numel() * v.element_size() for v in values if isinstance(v, torch.Tensor)]
-            seconds += _SECONDS_PER_OP + _SECONDS_PER_BYTE * max(sizes, default=0)
-    return seconds
+    return sum(map(_saving, filter(works, region.nodes)))
+
+
+def _saving(node: Node) -> float:
+    result = node.meta.get("val")
+    values = [result, *(each.meta.get("val") for each in node.all_input_nodes)]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if _packet(node) in _PRODUCTS:
+        rows = max(tensors[0].shape[-2], _MIN_ROWS)
+        return _SECONDS_PER_MULTIPLY * rows * tensors[-1].numel() * tensors[0].is_cpu
+    # The largest tensor of a look-up is a table that it hardly reads.
+    touched = tensors[:1] if _packet(node) is aten.embedding else tensors
+    largest = max((each.numel() * each.element_size() for each in touched), default=0)
+    return _SECONDS_PER_OP + _SECONDS_PER_BYTE * largest
 
 
 def _packet(node: Node) -> Any:

@@ -21,12 +21,14 @@ import torch
 from torchquilt._compat import inductor
 from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu import kernel
+from torchquilt.runners.cpu.operators import Operators
 from torchquilt.transforms.inductor.layouts import Layout, conform
 
 _INSTRUCTION_SET = re.compile(
     r"s?sse|avx|amx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|vaes|vpclmul"
     r"|asimd|sve|sme|bf16|i8mm|fphp|atomics|lrcpc|vx"
 )
+_ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default("
 _READS_DATA = re.compile(r"\.item\(\)|\.tolist\(\)|^def (?!call\()|^ +(if|while) ", re.MULTILINE)
 
 
@@ -127,36 +129,32 @@ class CompiledRegion:
     def _call(self) -> Callable[[list[Any]], Sequence[Any]]:
         if re.search(r"ops\.(prims\.)?inductor", self.wrapper):
             importlib.import_module(inductor.fallback_handler.__module__)  # it defines those ops
-        namespace: dict[str, Any] = {**SUPPLIED, **self.constants}
+        namespace: dict[str, Any] = {**supplied(), **self.constants}
         for name, types in self.kernels.items():
             library = _load(self.library)
             address = ctypes.cast(library[name], ctypes.c_void_p).value or 0
             namespace[name] = kernel.Kernel(address, types, library)
-        exec(compile(self.wrapper, "<quilt inductor>", "exec"), namespace)
+        wrapper = self.wrapper.replace(_ATTENTION, "extern_kernels.attention(")
+        exec(compile(wrapper, "<quilt inductor>", "exec"), namespace)
         call: Callable[[list[Any]], Sequence[Any]] = namespace["call"]
         return call
 
 
-class _ExternKernels:
+class _ExternKernels(Operators):
     """The library calls that a wrapper makes. The common ones need no import of Inductor."""
-
-    mm = staticmethod(torch.mm)
-    bmm = staticmethod(torch.bmm)
-    addmm = staticmethod(torch.addmm)
-    baddbmm = staticmethod(torch.baddbmm)
-    convolution = staticmethod(torch.convolution)
 
     def __getattr__(self, name: str) -> Any:
         importlib.import_module(inductor.fallback_handler.__module__)  # it registers the others
         return getattr(inductor.extern_kernels, name)
 
 
-#: The names that we give a wrapper in place of Inductor's.
-SUPPLIED: Mapping[str, Any] = {
-    "empty_strided_cpu": kernel.empty_strided,
-    "reinterpret_tensor": kernel.reinterpret_tensor,
-    "extern_kernels": _ExternKernels(),
-}
+def supplied() -> dict[str, Any]:
+    """The names that we give a wrapper in place of Inductor's."""
+    return {
+        "empty_strided_cpu": kernel.empty_strided,
+        "reinterpret_tensor": kernel.reinterpret_tensor,
+        "extern_kernels": _ExternKernels(),
+    }
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torchquilt._compat import inductor
 from torchquilt.regions.effects import is_random
 from torchquilt.regions.region import Region
-from torchquilt.transforms.inductor.code import SUPPLIED
+from torchquilt.transforms.inductor.code import supplied
 from torchquilt.transforms.inductor.shortcuts import shortcuts
 from torchquilt.transforms.inductor.source import Sources, split
 from torchquilt.transforms.inductor.tracing import alone, draws, settings_for
@@ -45,13 +45,14 @@ def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str
         inductor.lazy_graph_modules(True),
         inductor.DebugContext(),
     ):
+        lowering = _lowering_class()  # first, since decompositions use modules that this imports
         exact = inductor.config.fallback_random
         graph_module = _decomposed(region, mode, inputs, exact)
         drawn = [node for node in graph_module.graph.nodes if exact and draws(node)]
         for position, node in enumerate(drawn):
             node.meta[_DRAW] = position
         graph_module = _optimised(graph_module, inputs, fuse_attention=not drawn)
-        graph = _lowering_class()(
+        graph = lowering(
             graph_module, example_inputs=inputs, shape_env=mode.shape_env, is_inference=True
         )
         graph.traced = [port.node.meta["val"] for port in region.outputs if port.node is not None]
@@ -62,7 +63,7 @@ def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str
         _check_draws(graph, len(drawn))
     if graph.torchbind_constants:
         raise Unfaithful("it holds an object that is not a tensor")
-    return split(module, {*SUPPLIED, *graph.constants}), dict(graph.constants)
+    return split(module, {*supplied(), *graph.constants}), dict(graph.constants)
 
 
 def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -> GraphModule:

@@ -12,6 +12,7 @@ from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.regions.repeats_modules import works
 from torchquilt.regions.scope import Scope
 from torchquilt.regions.symbols import symbols_of
+from torchquilt.runners.cpu import library
 from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings
 from torchquilt.transforms.inductor.choice import saving, why_unsafe
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
@@ -123,6 +124,8 @@ class Inductor(Transform):
             for observer in program.scope.observers:
                 observer.on_progress(program, done, len(new))
 
+        if any(devices_of(region) <= {"cpu"} for region in new):
+            library.prepare()
         announce(0)
         results = Batch(program.scope, self.settings, context).run(list(new))
         for done, (region, code, from_disk) in enumerate(results, 1):
