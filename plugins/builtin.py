@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from torchquilt.plugins.hookspecs import hookimpl
+from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
@@ -19,7 +20,7 @@ from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.transform import Transform
 
 _PASSES = (
-    *(ReplacePattern, MergeLinears),
+    *(Buckets, ReplacePattern, MergeLinears),
     *(RemoveDeadCode, RemoveDuplicates, FoldConstants, CastRegions),
     *(ShareRepeats, SplitAt, SplitByModule, Inductor),
     *(CUDAGraphRunner, CheckNaN, TimeRegions),

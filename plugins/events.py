@@ -65,7 +65,9 @@ class HookObserver(Observer):
     def graph_drivers(self) -> Mapping[str, Callable[[], Any]]:
         claims: dict[str, dict[str, Any]] = {}
         for info, device, driver in offers("register_graph_drivers"):
-            claims.setdefault(device, {})[str(info)] = driver
+            # Installing a plugin is not enough to take over a device that has a driver.
+            if not (info.package and device in ("cpu", "cuda")):
+                claims.setdefault(device, {})[str(info)] = driver
         return {
             device: next(iter(by.values())) if len(by) == 1 else partial(_clash, device, sorted(by))
             for device, by in claims.items()

@@ -3,6 +3,8 @@
 from torchquilt.regions.partition import partition
 from torchquilt.regions.region import to_callable
 from torchquilt.transforms.callables import replace_callable, replace_region, wrap_steps
+from torchquilt.regions.source import modules_of, source_of
+from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.find import find_nodes
@@ -21,6 +23,7 @@ from torchquilt.transforms.split_by_module import SplitByModule
 from torchquilt.transforms.time_regions import TimeRegions
 
 __all__ = [
+    "Buckets",
     "CastRegions",
     "CheckNaN",
     "FoldConstants",
@@ -37,7 +40,9 @@ __all__ = [
     "find_nodes",
     "make_region",
     "merge_regions",
+    "modules_of",
     "partition",
+    "source_of",
     "replace_callable",
     "replace_region",
     "split_region",

@@ -1,6 +1,7 @@
 """Errors that say which pass went wrong, from which package, on which graph and at which line."""
 
 import inspect
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from torchquilt.regions.source import SourceLine, source_of, users_line
 from torchquilt.transforms.transform import Transform
 from torchquilt.transforms.verify import InvalidGraph
 
+_STDLIB = inspect.getfile(contextmanager)
+
 
 @contextmanager
 def blamed(transform: Transform, program: Program) -> Iterator[None]:
@@ -26,6 +29,7 @@ def blamed(transform: Transform, program: Program) -> Iterator[None]:
         raise TransformError(
             f"{describe(transform)} left {program.name} invalid: {fault}"
             f"{f' ({line})' if line else ''}. The pass is at {defined_at(transform)}."
+            + _dump(program)
         ) from fault.__cause__
     except Exception as error:
         if isinstance(error, QuiltError) and type(error) is not TransformError:
@@ -34,7 +38,7 @@ def blamed(transform: Transform, program: Program) -> Iterator[None]:
         kind = "" if isinstance(error, TransformError) else f"{type(error).__name__}: "
         raise TransformError(
             f"{describe(transform)} failed on {program.name} {_place(transform, error)}: "
-            f"{kind}{error}"
+            f"{kind}{error}{_dump(program)}"
         ) from error
 
 
@@ -60,13 +64,23 @@ def defined_at(transform: Transform) -> SourceLine | str:
     return SourceLine(code.co_filename, code.co_firstlineno) if code else "an unknown line"
 
 
+def _dump(program: Program) -> str:
+    dumped = (getattr(each, "before", {}).get(program.name) for each in program.scope.observers)
+    path = next(filter(None, dumped), None)
+    return f"\nThe graph before this pass is in {path}." if path else ""
+
+
 def _place(transform: Transform, error: Exception) -> str:
     """The author's line that raised, and the model's line that the pass was working on."""
     frames = list(traceback.walk_tb(error.__traceback__))
     lines = [SourceLine(frame.f_code.co_filename, line) for frame, line in frames]
     module = inspect.getmodule(transform.author())
     own = [line for line in lines if line.file == getattr(module, "__file__", None)]
-    place = f"at {users_line(own or lines)}"
+    # A built-in pass fails in the code that the user gave it, if it was given any.
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    theirs = [line for line in own if not line.file.startswith(ours)]
+    others = [line for line in lines[1:] if not line.file.startswith((ours, _STDLIB))]
+    place = f"at {users_line(theirs or others or lines)}"
     for frame, _ in reversed(frames):
         values: list[Any] = [frame.f_locals.get("node"), *frame.f_locals.values()]
         for node in (value for value in values if type(value) is Node):

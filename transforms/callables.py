@@ -1,5 +1,6 @@
 """Replace or wrap what runs a region."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.tidy import PLACE
 from torchquilt.transforms.inline import NeedsRealTensors, NoMemoryReads
-from torchquilt.transforms.kernel import Kernel
+from torchquilt.transforms.kernel import call_outside
 from torchquilt.transforms.propagate import faking, kind_text, value_of
 from torchquilt.transforms.regroup import region_in
 
@@ -24,11 +25,12 @@ Wrapper = Callable[[Region, RegionCallable], RegionCallable]
 def replace_callable(region: Region, function: Callable[..., Any], compiler: str = "") -> None:
     """Run ``region`` by ``function``, and keep other compilers off it.
 
-    ``function`` takes a value per input port. It returns one per output port, bare if there is
-    only one. Each call's results are checked against the ports, and given their strides.
+    ``function`` takes a value per input port, or only the tensors if it has no room for the
+    sizes that dynamic shapes add. It returns a value per output port, bare if there is only one.
+    Each call's results are checked against the ports, and given their strides.
     """
     region.compiler = compiler or getattr(function, "__name__", type(function).__name__)
-    region.callable = _Checked(function, region)
+    region.callable = _Checked(function, region, _taken(function, region))
 
 
 def wrap_steps(program: Program, wrapper: Wrapper) -> None:
@@ -56,10 +58,16 @@ def replace_region(program: Program, region: Region | str, function: Callable[..
         )
     inputs = [port.node for port in region.inputs if port.node is not None]
     outputs = [port.node for port in region.outputs if port.node is not None]
+    taken = _taken(function, region)
+
+    def as_kernel(*args: Any) -> Any:
+        like = region.graph_module.forward(*args)
+        return call_outside(function, [args[i] for i in taken], like)
+
     try:
-        traced = _traced(function, inputs, outputs)
+        traced = _traced(lambda *args: function(*(args[i] for i in taken)), inputs, outputs)
     except NeedsRealTensors:
-        traced = _traced(Kernel(function, like=region.graph_module.forward), inputs, outputs)
+        traced = _traced(as_kernel, inputs, outputs)
     graph, place = program.graph_module.graph, region.nodes[-1].meta
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
     with graph.inserting_before(region.nodes[0]):
@@ -79,12 +87,25 @@ def replace_region(program: Program, region: Region | str, function: Callable[..
     return next((each for each in program.regions.values() if set(made) & set(each.nodes)), region)
 
 
-def _traced(function: Any, inputs: Sequence[Node], outputs: Sequence[Node]) -> torch.fx.GraphModule:
+def _taken(function: Callable[..., Any], region: Region) -> list[int]:
+    """The positions of the inputs that ``function`` takes."""
+    try:
+        inspect.signature(getattr(function, "_init_fn", function)).bind(*region.inputs)
+    except TypeError:
+        return [i for i, port in enumerate(region.inputs) if port.is_tensor]
+    except ValueError:  # a built-in does not say
+        pass
+    return list(range(len(region.inputs)))
+
+
+def _traced(
+    call: Callable[..., Any], inputs: Sequence[Node], outputs: Sequence[Node]
+) -> torch.fx.GraphModule:
     expected = list(map(value_of, outputs))
 
     def run(*args: Any) -> list[Any]:
         with NoMemoryReads():
-            results = _as_list(function(*args))
+            results = _as_list(call(*args))
         if kind_text(results) != kind_text(expected):
             raise TransformError(
                 f"the replacement returns {kind_text(results)}, not {kind_text(expected)}."
@@ -114,8 +135,8 @@ def _as_list(results: Any) -> list[Any]:
 
 
 class _Checked:
-    def __init__(self, function: Callable[..., Any], region: Region) -> None:
-        self.function, self._region = function, region
+    def __init__(self, function: Callable[..., Any], region: Region, taken: list[int]) -> None:
+        self.function, self._region, self._taken = function, region, taken
         self._orders = [
             value.dim_order() if isinstance(value := value_of(port.node), torch.Tensor) else ()
             for port in region.outputs
@@ -123,7 +144,7 @@ class _Checked:
 
     def __call__(self, *args: Any) -> list[Any]:
         ports = self._region.outputs
-        returned = self.function(*args)
+        returned = self.function(*(args[i] for i in self._taken))
         results = [] if returned is None and not ports else _as_list(returned)
         if len(results) != len(ports):
             raise self._error(f"{len(results)} values, not {len(ports)}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchquilt._compat import core
+from torchquilt._compat import core, passes
 from torchquilt.errors import QuiltError
 from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.program import Program
@@ -70,7 +70,8 @@ class OpChoice:
 def _is_lowered(op: Any) -> bool:
     """Whether ``op`` may be gone from an ATen graph, as all but ATen's own kernels may."""
     if isinstance(op, core.OpOverloadPacket):
-        return any(_is_lowered(getattr(op, name)) for name in op.overloads() if name != "Dimname")
+        overloads = (getattr(op, name) for name in op.overloads() if "name" not in name)
+        return any(_is_lowered(each) for each in overloads if passes.has_kernel(each.name()))
     return not isinstance(op, core.OpOverload) or bool(op._can_decompose())
 
 

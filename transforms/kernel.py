@@ -73,6 +73,13 @@ class Kernel:
         return Kernel, (self.function, self.like, self.backward)
 
 
+def call_outside(
+    function: Callable[..., Any], args: Sequence[Any], like: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Call ``function`` as one op, with no gradient, for results shaped as those of ``like``."""
+    return _emit(_key(function), args, {}, like)
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, call: Any, like: Any, *tensors: torch.Tensor) -> Any:

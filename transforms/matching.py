@@ -12,6 +12,9 @@ from torchquilt.regions.scope import Scope
 from torchquilt.transforms.transform import Transform
 
 
+_NEVER = "never matched"
+
+
 @dataclass
 class _Tally:
     matches: int = 0
@@ -30,6 +33,9 @@ class PatternTransform(Transform):
         tally.matches += matches
         if not tally.matches:
             tally.misses.append((record, cause() if callable(cause) else cause))
+        while tally.matches and tally.misses:
+            missed, _ = tally.misses.pop()
+            missed.notes[:] = [note for note in missed.notes if not note.startswith(_NEVER)]
 
     def check_call(self, scope: Scope) -> None:
         tally = scope.state.get(self._key())
@@ -38,7 +44,7 @@ class PatternTransform(Transform):
         tally.warned = True
         # Of several graphs, the one that came nearest has the most to say.
         record, cause = max(tally.misses, key=lambda miss: isinstance(miss[1], NearMiss))
-        record.notes.append(f"never matched. {cause}".strip())
+        record.notes.append(f"{_NEVER}. {cause}".strip())
         message = f"{self.as_code()} never matched in the graphs traced so far. {cause}"
         warnings.warn(message.strip(), QuiltWarning, stacklevel=2)
 

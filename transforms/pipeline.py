@@ -19,7 +19,7 @@ from torchquilt.transforms.entries import (
 )
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.transform import Stage, Transform
-from torchquilt.transforms.verify import Snapshot, adopt, verify
+from torchquilt.transforms.verify import Snapshot, adopt, check_reachable, verify
 
 
 class Pipeline(Transform):
@@ -140,3 +140,5 @@ def _run(transform: Transform, program: Program) -> None:
     record.seconds, record.regions_after = time.perf_counter() - start, len(program.regions)
     for observer in program.scope.observers:
         observer.after_transform(transform, program)
+    with blamed(transform, program):
+        check_reachable(program, before)  # only now, since a runner may have parted its runs

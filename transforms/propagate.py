@@ -130,6 +130,7 @@ def _is_plain(node: Node, key: str) -> bool:
     return (
         isinstance(value, torch.Tensor | tuple | list)
         and not isinstance(node.target, core.HigherOrderOperator)
+        and not type(node.target).__module__.startswith("torchquilt.")
         and not _has_unbacked(value)
     )
 

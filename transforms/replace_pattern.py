@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torchquilt.errors import QuiltError
+from torchquilt._compat import core
+from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import source_of
 from torchquilt.regions.tidy import PLACE
@@ -64,6 +65,13 @@ class ReplacePattern(PatternTransform):
         return Kernel(self.replacement, like=self._pattern.function)
 
     def apply(self, program: Program) -> Program:
+        self.report(program, *self.rewrite(program))
+        return program
+
+    def rewrite(self, program: Program) -> tuple[int, str]:
+        """Do the work inside another pass. Returns the matches, and the likely cause of none."""
+        if program.direction != "traced":
+            raise TransformError("A pattern is replaced before autograd, in the stage REWRITE.")
         misses: list[Mismatch] = []
         # The bodies of checkpoints and conditions are graphs of their own.
         modules = [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]
@@ -76,8 +84,7 @@ class ReplacePattern(PatternTransform):
             miss = max(misses, key=lambda each: each.depth)
             return NearMiss(f"The nearest is at '{miss.node}' ({source_of(miss.node)}): {miss}.")
 
-        self.report(program, matches, cause)
-        return program
+        return matches, "" if matches else cause()
 
     def _rewrite(self, module: GraphModule, misses: list[Mismatch]) -> int:
         nodes, last = list(module.graph.nodes), self._pattern.last
@@ -117,6 +124,10 @@ class ReplacePattern(PatternTransform):
         if (now := kind_text(value_of(result))) != (was := kind_text(value_of(node))):
             problem = f"the replacement's shape or type is {now}, where '{node}' was {was}"
             raise InvalidGraph(problem, node)
+        if _is_view(value_of(result), match) and not _is_view(value_of(node), match):
+            # The model may write to what it takes for a new tensor.
+            with graph.inserting_before(node):
+                result = inline(graph, torch.clone, (result,), {})
         made = []
         while (previous := previous.next) is not node:
             previous.meta.update({key: node.meta[key] for key in PLACE if key in node.meta})
@@ -171,6 +182,13 @@ class _OpPattern:
                     raise Mismatch(reason, root, 1)
                 args += (kwargs.pop(key),)
         return Match(root, [root], args, kwargs)
+
+
+def _is_view(value: Any, match: Match) -> bool:
+    """Whether ``value`` shares memory with one of the match's inputs."""
+    given = map(value_of, core.pytree.tree_leaves((match.args, match.kwargs)))
+    tensors = [each for each in given if torch.is_tensor(each)]
+    return torch.is_tensor(value) and any(core.is_alias_of(value, each) for each in tensors)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter] | None:

@@ -76,7 +76,8 @@ def op_name(op: Any) -> str:
             return f"{parts[0]}::{parts[1]}"
         name = parts[min(len(parts) - 1, 1)]
     elif isinstance(op, type) and issubclass(op, torch.nn.Module):
-        functions = {each.replace("_", ""): each for each in dir(torch.nn.functional)}
+        public = (each for each in dir(torch.nn.functional) if each == each.strip("_"))
+        functions = {each.replace("_", ""): each for each in public}
         name = functions.get(op.__name__.lower(), op.__name__)
     else:
         name = getattr(op, "__name__", type(op).__name__)

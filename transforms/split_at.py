@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
+from torchquilt.regions.scope import Scope
 from torchquilt.transforms.find import OpChoice
 from torchquilt.transforms.matching import PatternTransform, nearest
 from torchquilt.transforms.pickling import reduced
@@ -50,6 +51,11 @@ class SplitAt(PatternTransform):
             lambda: nearest("op after autograd", names, map(node_name, nodes)),
         )
         return program
+
+    def check_call(self, scope: Scope) -> None:
+        # A backward is traced when it first runs, which is after this.
+        if not any("backward" in op_name(op) for op in self.ops):
+            PatternTransform.check_call(self, scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduced(self)

@@ -106,13 +106,13 @@ class Transform(Displayed, ABC):
         """The call that builds this pass, without the options that have their defaults."""
         args, kwargs = _arguments(type(self), options_of(self))
         defaults = {
-            name: code_of(parameter.default)
+            name: _setting(parameter.default)
             for name, parameter in inspect.signature(type(self)).parameters.items()
         }
         for field in getattr(self, "__dataclass_fields__", {}).values():
             if field.default_factory is not dataclasses.MISSING:
-                defaults[field.name] = code_of(field.default_factory())
-        given = {k: v for k, v in kwargs.items() if code_of(v) != defaults.get(k)}
+                defaults[field.name] = _setting(field.default_factory())
+        given = {k: v for k, v in kwargs.items() if _setting(v) != defaults.get(k)}
         return call_code(type(self).__name__, args, given)
 
     def author(self) -> Any:
@@ -126,6 +126,10 @@ class Transform(Displayed, ABC):
 def options_of(transform: Transform) -> dict[str, Any]:
     """``transform.options()``, even if one of its options is called ``options``."""
     return transform.options() if callable(transform.options) else Transform.options(transform)
+
+
+def _setting(value: Any) -> str:
+    return code_of(list(value) if type(value) is tuple else value)
 
 
 def _maker(cls: type) -> type:

@@ -12,7 +12,7 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
 from torchquilt.transforms.propagate import InvalidGraph, kind_text, propagate, value_of
 
-__all__ = ["InvalidGraph", "Snapshot", "adopt", "graph_lines", "verify"]
+__all__ = ["InvalidGraph", "Snapshot", "adopt", "check_reachable", "verify"]
 
 #: A node's target, args and kwargs. Every edit through ``torch.fx`` replaces one of the three.
 Call = tuple[Any, Any, Any]
@@ -82,7 +82,7 @@ def adopt(program: Program, result: Program, before: Snapshot) -> None:
 def verify(program: Program, before: Snapshot) -> bool:
     """Raise ``InvalidGraph`` if the pass broke ``program``. Return whether it edited the graph."""
     nodes: list[Node] = list(program.graph_module.graph.nodes)
-    _check_callables(program, before)
+    _check_callables(program)
     was = dict(zip(before.nodes, before.calls, strict=True))
     edited = [
         node
@@ -149,16 +149,20 @@ def _in_regions(program: Program, nodes: Sequence[Node]) -> bool:
     return program.direction != "traced" and body == held
 
 
-def _check_callables(program: Program, before: Snapshot) -> None:
+def _check_callables(program: Program) -> None:
     for region in program.regions.values():
         if not callable(given := vars(region).get("callable", print)):
             raise InvalidGraph(f"the callable of {region.name} is {given!r}", region.nodes[0])
-    still_joined = {part for step in program.steps for part in step.parts} - set(program.steps)
+
+
+def check_reachable(program: Program, before: Snapshot) -> None:
+    """Refuse a new callable for a region that only runs as a part of something else."""
+    joined = {part for step in program.steps for part in step.parts} - set(program.steps)
     for region, was in before.joined:
-        if region.callable is not was and region in still_joined:
+        if region.callable is not was and region in joined:
             raise InvalidGraph(
-                f"it replaced the callable of {region.name}, which is already inside a capture "
-                "and would never be called. List the pass before the runner, or use tq.wrap_steps",
+                f"it replaced the callable of {region.name}, which is inside a wrapped capture "
+                "and would never be called. List the pass earlier, or use tq.wrap_steps",
                 region.nodes[0],
             )
 

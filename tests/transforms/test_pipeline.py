@@ -234,7 +234,7 @@ def test_a_faulty_pass_is_named_with_its_package_graph_and_line(stage, edit, mes
 
 
 def test_a_new_module_is_verified_too():
-    with pytest.raises(tq.TransformError, match="shrink_a_copy .*output 0"):
+    with pytest.raises(tq.TransformError, match=r"shrink_a_copy .*output 0"):
         tq.compile(model, [shrink_a_copy])(torch.randn(3))
 
 

@@ -13,6 +13,7 @@ _find = lazy_names(
         "enter_inference_mode": "torch.autograd.grad_mode:_enter_inference_mode",
         "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
         "exit_inference_mode": "torch.autograd.grad_mode:_exit_inference_mode",
+        "has_kernel": "torch._C:_dispatch_has_kernel",
         "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
         "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
         "set_grad_enabled": "torch._C:_set_grad_enabled",
