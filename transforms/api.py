@@ -2,9 +2,9 @@
 
 from torchquilt.regions.partition import partition
 from torchquilt.regions.region import to_callable
-from torchquilt.transforms.callables import replace_callable, replace_region, wrap_steps
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.transforms.buckets import Buckets
+from torchquilt.transforms.callables import replace_callable, replace_region, wrap_steps
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.find import find_nodes
@@ -42,9 +42,9 @@ __all__ = [
     "merge_regions",
     "modules_of",
     "partition",
-    "source_of",
     "replace_callable",
     "replace_region",
+    "source_of",
     "split_region",
     "to_callable",
     "transform",

@@ -11,7 +11,6 @@ from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.scope import Scope
 from torchquilt.transforms.transform import Transform
 
-
 _NEVER = "never matched"
 
 

@@ -53,7 +53,7 @@ def find(compile: Compile, trial: Trial, pipeline: Pipeline) -> Culprit | None:
         return Culprit(None, None, None, problem)
     # Later passes only lend their cuts, so that the region has the name that the user sees.
     cuts = [_CutsOf(each) for each in passes[count:] if each.stage > Stage.REWRITE]
-    good, bad = _Spy(every_node=True), _Spy(every_node=False)
+    good, bad = _Spy(trial, every_node=True), _Spy(trial, every_node=False)
     trial.compiled(compile, [*passes[: count - 1], good])
     trial.compiled(compile, [*sorted([*passes[:count], *cuts], key=lambda each: each.stage), bad])
     region, port = next(_strangers(trial, good, bad), (None, None))
@@ -62,16 +62,16 @@ def find(compile: Compile, trial: Trial, pipeline: Pipeline) -> Culprit | None:
 
 
 def _strangers(trial: Trial, good: "_Spy", bad: "_Spy") -> Iterator[tuple[str, Port]]:
-    """The results of the bad run that no node of the good run had.
+    """The results of the bad run that no node of the good run had in the same call.
 
     Going by value needs no names in common, which a rewrite would not leave.
     """
     known: dict[Any, list[torch.Tensor]] = {}
-    for *_, value in good.seen:
-        known.setdefault((value.numel(), value.dtype), []).append(value)
+    for *_, call, value in good.seen:
+        known.setdefault((call, value.numel(), value.dtype), []).append(value)
     # A rewrite may rightly keep other values for the backward, so those come last.
-    for name, port, value in sorted(bad.seen, key=lambda each: each[1] in bad.only_saved):
-        alike = known.get((value.numel(), value.dtype), ())
+    for name, port, call, value in sorted(bad.seen, key=lambda each: each[1] in bad.only_saved):
+        alike = known.get((call, value.numel(), value.dtype), ())
         if port and all(trial.mismatch(value.flatten(), each.flatten()) for each in alike):
             yield name, port
 
@@ -96,9 +96,9 @@ class _Spy(Transform):
 
     stage = Stage.WRAP
 
-    def __init__(self, every_node: bool) -> None:
-        self.every_node = every_node
-        self.seen: list[tuple[str, Port | None, torch.Tensor]] = []
+    def __init__(self, trial: Trial, every_node: bool) -> None:
+        self._running, self.every_node = trial, every_node
+        self.seen: list[tuple[str, Port | None, int, torch.Tensor]] = []
         self.only_saved: set[Port] = set()
 
     def apply(self, program: Program) -> Program:
@@ -126,7 +126,7 @@ class _Spy(Transform):
             if isinstance(value, torch.Tensor):
                 node = port and port.node
                 part = next((each for each in step.parts if node in each.nodes), step)
-                self.seen.append((part.name, port, value.detach().clone()))
+                self.seen.append((part.name, port, self._running.now, value.detach().clone()))
 
 
 def _every_value(step: Region, args: Sequence[Any]) -> list[Any]:

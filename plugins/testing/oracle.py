@@ -24,6 +24,8 @@ class Trial:
     gradients: bool = True
     rtol: float | None = None
     atol: float | None = None
+    #: The number of the call that is running.
+    now: int = 0
 
     def eager(self) -> dict[str, Any]:
         """What the calls do to a copy of the model."""
@@ -70,6 +72,7 @@ class Trial:
         # overwrites one is caught.
         seen: dict[str, Any] = {}
         for number, call in enumerate(self.calls, 1):
+            self.now = number
             given = core.pytree.tree_map_only(torch.Tensor, _twin(), call)
             with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
                 torch.manual_seed(number)

@@ -43,7 +43,7 @@ def test_every_built_in_comes_back_from_json_and_from_pickle():
         "ReplacePattern": (pattern, torch.ops.aten.cos),
         "CastRegions": ("g0.*",),
     }
-    made = [tq.Buckets(x={0: [2, 4]}), decorated(level=2), tq.FxPass(pattern)]
+    made = [tq.Buckets("x", sizes=[2, 4]), decorated(level=2), tq.FxPass(pattern)]
     names = [name for name in tq.installed_plugins()[0].passes if name != "Buckets"]
     made += [getattr(tq, name)(*needs.get(name, ())) for name in names]
     made.sort(key=lambda each: each.stage)

@@ -24,7 +24,9 @@ def test_the_example_plugin_installs_and_passes_its_tests(tmp_path):
     # The new environment borrows this one's packages, so that nothing is downloaded.
     borrowed = [f"import site; site.addsitedir({each!r})" for each in site.getsitepackages()]
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
-    (packages / "borrowed.pth").write_text("\n".join([str(Path(tq.__file__).parents[1]), *borrowed]))
+    (packages / "borrowed.pth").write_text(
+        "\n".join([str(Path(tq.__file__).parents[1]), *borrowed])
+    )
 
     def run(*args):
         done = subprocess.run(
@@ -42,6 +44,8 @@ def test_the_example_plugin_installs_and_passes_its_tests(tmp_path):
 def test_the_tutorial_shows_the_examples_own_code():
     files = [path for path in EXAMPLE.rglob("*") if path.suffix in (".py", ".c", ".toml")]
     code = "".join(path.read_text() for path in files)
-    blocks = re.findall(r"```(?:py|c|toml)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```(?:py|c|toml)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S
+    )
     assert len(blocks) >= 4
     assert [block for block in blocks if block not in code] == []

@@ -137,7 +137,10 @@ def test_a_misspelt_hook_is_refused_and_replaces_nothing():
 
     tq.register_plugin(tq.hookimpl(register_transforms), "mine")
     for plugin, message in [
-        (type("P", (), {"on_captured": tq.hookimpl(lambda self: None)}), "unknown hook 'on_captured'"),
+        (
+            type("P", (), {"on_captured": tq.hookimpl(lambda self: None)}),
+            "unknown hook 'on_captured'",
+        ),
         (type("P", (), {"on_capture": tq.hookimpl(lambda self, graph: None)}), "graph"),
         (object(), "has no hooks"),
     ]:
@@ -220,7 +223,9 @@ def test_a_driver_takes_over_a_device_only_when_registered_by_hand(install):
                 torch.testing.assert_close(fast(X), model(X))
         return fast.stats.captures
 
-    source = "import torchquilt as tq\n@tq.hookimpl\ndef register_graph_drivers(): return {'cpu': 0}"
+    source = (
+        "import torchquilt as tq\n@tq.hookimpl\ndef register_graph_drivers(): return {'cpu': 0}"
+    )
     install("quilt-grab", source)
     recorded = []
     assert (capture(), len(recorded)) == (1, 0)

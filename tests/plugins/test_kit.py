@@ -41,7 +41,10 @@ def drawing(results, memory):
 
 
 def test_a_right_pipeline_has_no_culprit_and_touches_nothing():
-    net, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(3, 4, requires_grad=True)
+    net, x = (
+        nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)),
+        torch.randn(3, 4, requires_grad=True),
+    )
     state = torch.get_rng_state()
     assert testing.find_culprit(net, x, [tq.SplitByModule(nn.Linear)], calls=2) is None
     assert (x.grad, net[0].weight.grad, int(net[1].num_batches_tracked)) == (None, None, 0)
@@ -53,12 +56,19 @@ def test_a_right_pipeline_has_no_culprit_and_touches_nothing():
     [
         (tq.ReplacePattern(F.gelu, F.silu), "g0.fwd.r4", "call 1, output differs"),
         (spoiling("g0.fwd.r1", stale), "g0.fwd.r1", "call 2, output differs"),
-        (spoiling("g0.bwd.r0", lambda results, _: [r * 2 for r in results]), "g0.bwd.r0", "gradient"),
+        (
+            spoiling("g0.bwd.r0", lambda results, _: [r * 2 for r in results]),
+            "g0.bwd.r0",
+            "gradient",
+        ),
         (spoiling("g0.fwd.r4", drawing), None, "random state"),
     ],
 )
 def test_one_call_finds_the_pass_and_region_that_changed_a_result(guilty, region, difference):
-    innocent = [tq.ReplacePattern(torch.tanh, lambda x: 2 * (2 * x).sigmoid() - 1), tq.SplitByModule("*")]
+    innocent = [
+        tq.ReplacePattern(torch.tanh, lambda x: 2 * (2 * x).sigmoid() - 1),
+        tq.SplitByModule("*"),
+    ]
     passes = sorted([*innocent, guilty, tq.CUDAGraphRunner()], key=lambda each: each.stage)
     culprit = testing.find_culprit(model(), torch.randn(3, 4), passes, calls=2)
     assert (culprit.transform, culprit.region) == (guilty, region)
@@ -91,7 +101,12 @@ def test_inputs_that_share_memory_still_do():
 def test_graph_text_shows_what_each_stage_did():
     passes = [tq.ReplacePattern(F.gelu, lambda x: F.gelu(x, approximate="tanh")), tq.SplitAt("neg")]
     text = testing.before_and_after(lambda x: -F.gelu(x), torch.ones(2), passes)
-    assert text.before.splitlines()[:4] == ["g0:", "  %0 = gelu(x)", "  %1 = neg(%0)", "  return %1"]
+    assert text.before.splitlines()[:4] == [
+        "g0:",
+        "  %0 = gelu(x)",
+        "  %1 = neg(%0)",
+        "  return %1",
+    ]
     assert [line for line in text.diff.splitlines() if line[0] != " "] == [
         "-   %0 = gelu(x)",
         "+   %0 = gelu(x, approximate='tanh')",
@@ -100,7 +115,9 @@ def test_graph_text_shows_what_each_stage_did():
 
 
 def test_the_kit_imports_without_hypothesis():
-    code = "import sys; sys.modules['hypothesis'] = None; import torchquilt.testing as t; t.programs"
+    code = (
+        "import sys; sys.modules['hypothesis'] = None; import torchquilt.testing as t; t.programs"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "QuiltError: torchquilt.testing.programs needs Hypothesis" in done.stderr
 

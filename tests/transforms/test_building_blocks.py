@@ -70,14 +70,21 @@ def test_partition_passes_compose():
 
 def test_an_op_that_torch_lowers_stays_in_one_region():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.ReLU())
-    fast = testing.assert_matches_eager(model, torch.ones(2, 3), [tq.SplitAt(F.linear)], gradients=False)
+    fast = testing.assert_matches_eager(
+        model, torch.ones(2, 3), [tq.SplitAt(F.linear)], gradients=False
+    )
     assert layout(fast) == [["t", "addmm"], ["t_1", "addmm_1"], ["relu"]]
 
 
 def test_a_split_that_finds_nothing_suggests_the_nearest_and_bad_choices_are_refused():
     with pytest.warns(tq.QuiltWarning, match="'Linaer'; the nearest: Linear"):
         tq.compile(nn.Sequential(nn.Linear(3, 3)), [tq.SplitByModule("Linaer")])(torch.ones(3))
-    for make in (tq.SplitAt, tq.SplitByModule, lambda: tq.SplitAt(3), lambda: tq.SplitByModule(nn.ReLU())):
+    for make in (
+        tq.SplitAt,
+        tq.SplitByModule,
+        lambda: tq.SplitAt(3),
+        lambda: tq.SplitByModule(nn.ReLU()),
+    ):
         with pytest.raises(tq.QuiltError, match="takes"):
             make()
 
@@ -122,7 +129,9 @@ def test_a_node_that_replaces_another_takes_its_region():
     assert layout(check(tq.SplitAt("erf"), step(swap)))[1] == ["erf_default"]
 
 
-def taking(function, replace=lambda program, region, function: tq.replace_callable(region, function)):
+def taking(
+    function, replace=lambda program, region, function: tq.replace_callable(region, function)
+):
     return [
         tq.SplitAt("erf"),
         step(lambda p: replace(p, p.regions["g0.inf.r1"], function), tq.Stage.COMPILE),
@@ -149,7 +158,9 @@ def numpy_cos(x):
     return np.cos(x.numpy())
 
 
-@pytest.mark.parametrize("function", [numpy_cos, lambda x: (x.t() + torch.tensor(torch.pi / 2)).sin_().t()])
+@pytest.mark.parametrize(
+    "function", [numpy_cos, lambda x: (x.t() + torch.tensor(torch.pi / 2)).sin_().t()]
+)
 def test_a_whole_region_is_replaced_in_the_graph(function):
     swap = step(lambda program: tq.replace_region(program, "g0.inf.r1", function))
     fast = tq.compile(chain, [tq.SplitAt("cos"), swap, tq.CUDAGraphRunner()], dynamic=True)

@@ -92,7 +92,7 @@ def test_constants_fold_but_parameters_and_results_do_not():
             torch.testing.assert_close(fast(x), model(x))
     assert [count(fast, op) for op in (aten.arange, aten.log, aten.exp)] == [0, 0, 1]
     small = testing.assert_matches_eager(model, x, [tq.FoldConstants(max_bytes=8)], calls=1)
-    assert count(small, aten.arange) == 2
+    assert count(small, aten.arange, aten.log) == 2
 
 
 class Projections(nn.Module):

@@ -32,7 +32,8 @@ RELU = nn.ReLU()
 
 
 @pytest.mark.parametrize(
-    "pattern", [F.relu, torch.Tensor.relu, aten.relu.default, nn.ReLU, RELU, "relu", lambda x: x.relu()]
+    "pattern",
+    [F.relu, torch.Tensor.relu, aten.relu.default, nn.ReLU, RELU, "relu", lambda x: x.relu()],
 )
 def test_any_spelling_matches_every_other(pattern):
     x = torch.randn(5)
@@ -176,7 +177,9 @@ def test_a_replacement_keeps_a_backward_of_its_own():
 )
 def test_a_bad_pattern_or_replacement_is_refused(pattern, replacement, message):
     with pytest.raises(tq.QuiltError, match=message):
-        tq.compile(lambda x: x.relu().sum(), [tq.ReplacePattern(pattern, replacement)])(torch.ones(3))
+        tq.compile(lambda x: x.relu().sum(), [tq.ReplacePattern(pattern, replacement)])(
+            torch.ones(3)
+        )
 
 
 @torch.library.custom_op("quilt_tests::scaled_silu", mutates_args=())
@@ -224,7 +227,9 @@ def by_kernel(x):
 def test_a_kernel_is_shared_captured_and_differentiated(replacement):
     model, inputs = llama()
     swap = from_data(json.loads(json.dumps(to_data(tq.ReplacePattern(F.silu, replacement)))))
-    fast = testing.assert_matches_eager(model, inputs, [swap, tq.ShareRepeats(), tq.CUDAGraphRunner()])
+    fast = testing.assert_matches_eager(
+        model, inputs, [swap, tq.ShareRepeats(), tq.CUDAGraphRunner()]
+    )
     holders = [r for r in fast.regions.values() if "fwd" in r.name and "quilt_" in str(r.structure)]
     assert len(holders) == 3 > len({region.fingerprint for region in holders})
     assert fast.stats.replays > 0 == fast.stats.fallbacks

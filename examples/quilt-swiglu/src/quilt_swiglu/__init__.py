@@ -1,8 +1,7 @@
 """A torchquilt plugin that fuses the gate of a SwiGLU MLP."""
 
-from quilt_swiglu.passes import FuseSwiGLU, SplitGatedMLPs
-
 import torchquilt as tq
+from quilt_swiglu.passes import FuseSwiGLU, SplitGatedMLPs
 
 
 @tq.hookimpl

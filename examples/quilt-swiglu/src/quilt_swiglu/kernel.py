@@ -14,7 +14,9 @@ def _launch(function, inputs, results):
     shape = inputs[0].shape
     if any(x.dtype != torch.float32 or x.shape != shape for x in inputs):
         raise ValueError("swiglu takes float32 tensors of one shape")
-    tensors = [x.contiguous() for x in inputs] + [inputs[0].new_empty(shape) for _ in range(results)]
+    tensors = [x.contiguous() for x in inputs] + [
+        inputs[0].new_empty(shape) for _ in range(results)
+    ]
     function(ctypes.c_int64(shape.numel()), *(ctypes.c_void_p(x.data_ptr()) for x in tensors))
     return tuple(tensors[len(inputs) :])
 
@@ -30,7 +32,9 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
 
 
 swiglu.register_fake(lambda gate, up: gate.new_empty(gate.shape))
-swiglu_backward.register_fake(lambda grad, gate, up: (gate.new_empty(gate.shape), up.new_empty(up.shape)))
+swiglu_backward.register_fake(
+    lambda grad, gate, up: (gate.new_empty(gate.shape), up.new_empty(up.shape))
+)
 swiglu.register_autograd(
     lambda ctx, grad: swiglu_backward(grad, *ctx.saved_tensors),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from quilt_swiglu.kernel import swiglu, swiglu_backward
 
 import torchquilt as tq
+from quilt_swiglu.kernel import swiglu, swiglu_backward
 
 
 @dataclass(frozen=True)
