@@ -15,7 +15,7 @@ from torchquilt.plugins import registry
 from torchquilt.plugins.events import offers
 from torchquilt.transforms.kernel import Kernel
 from torchquilt.transforms.naming import code_of, name_of, named
-from torchquilt.transforms.transform import Stage, Transform, options_of
+from torchquilt.transforms.transform import Stage, Transform, lost_options, options_of
 
 
 def to_data(transform: Transform) -> dict[str, Any]:
@@ -31,6 +31,10 @@ def to_data(transform: Transform) -> dict[str, Any]:
     registered = next((f"{info.name}:{key}" for info, key, each in found if each is cls), None)
     if not (home := name_of(cls)) and not registered:
         unnamed.append(f"the class {cls.__qualname__}")
+    unnamed += [
+        f"{transform.name}'s option {key}, which it should keep as self.{key}"
+        for key in lost_options(transform)
+    ]
     options = {}
     for key, value in options_of(transform).items():
         missing: list[str] = []

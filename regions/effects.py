@@ -68,10 +68,12 @@ def escaping(graph: Graph) -> set[Node]:
 
 def can_cross(node: Node) -> bool:
     """Whether ``node``'s value may pass from one region to another: a tensor or a scalar."""
+    if node.op in ("placeholder", "get_attr"):
+        return node.op == "placeholder"
     value = node.meta.get("val")
-    return node.op == "placeholder" or (
-        node.op != "get_attr" and not isinstance(value, tuple | list | dict | torch.Size)
-    )
+    if value is None:  # the ops that save and restore random state record none
+        return not any(user.target is operator.getitem for user in node.users)
+    return not isinstance(value, tuple | list | dict | torch.Size)
 
 
 def is_random(node: Node) -> bool:

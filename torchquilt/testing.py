@@ -5,7 +5,7 @@ function that returns a fresh one of these. A module is copied first, and inputs
 """
 
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from torchquilt.errors import QuiltError
 from torchquilt.front.compiled import Compiled, compile
@@ -47,13 +47,12 @@ def assert_matches_eager(
     __tracebackhide__ = True
     trial = Trial(model, calls_of(inputs, calls), gradients, rtol, atol)
     pipeline, expected = pipeline_of(transforms), trial.eager()
-    fast: Compiled
     fast, found = trial.compiled(compile, pipeline)
     if difference := trial.difference(found, expected):
         raise AssertionError(str(culprit.find(compile, trial, pipeline) or difference))
     if not fast.stats.traces:
         raise AssertionError("Nothing was traced, so no pass was tested. The model calls no op.")
-    return fast
+    return cast(Compiled, fast)
 
 
 def find_culprit(

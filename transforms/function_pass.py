@@ -65,7 +65,7 @@ def transform(
     runs_before: Others = ...,
     requires: Others = ...,
 ) -> Callable[[Callable[..., Program]], FunctionPass]: ...
-def transform(  # type: ignore[misc]
+def transform(
     stage: Any = Stage.REWRITE,
     *,
     runs_after: Others = (),

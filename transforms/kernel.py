@@ -43,7 +43,8 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         expected = self._shapes(args, kwargs)
-        results = _Differentiable.apply(self, (args, kwargs), _leaves(expected), *tensors)
+        apply: Any = _Differentiable.apply
+        results = apply(self, (args, kwargs), _leaves(expected), *tensors)
         return results[0] if isinstance(expected, torch.Tensor) else results
 
     def _shapes(self, args: Any, kwargs: Any) -> Any:
@@ -86,7 +87,7 @@ class _Differentiable(torch.autograd.Function):
         leaves, ctx.tree = core.pytree.tree_flatten(call)
         ctx.kernel, ctx.leaves = kernel, [... if torch.is_tensor(x) else x for x in leaves]
         ctx.save_for_backward(*tensors)
-        return tuple(_emit(kernel._keys[0], *call, like))
+        return tuple(_emit(kernel._keys[0], call[0], call[1], like))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:

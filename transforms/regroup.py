@@ -91,8 +91,9 @@ def _homes(program: Program) -> dict[Node, Region]:
 
 
 def _with_inseparables(nodes: set[Node], home: dict[Node, Region]) -> set[Node]:
-    if strangers := [node for node in nodes if node not in home] or not nodes:
-        got = "none" if strangers is True else repr(strangers[0])
+    strangers = [node for node in nodes if node not in home]
+    if strangers or not nodes:
+        got = repr(strangers[0]) if strangers else "none"
         raise TransformError(
             f"A region is made of this graph's ops, and the nodes given hold {got}."
         )

@@ -28,8 +28,8 @@ class RemoveDuplicates(Transform):
         for region in program.regions.values():
             seen: dict[Any, Node] = {}
             for node in region.nodes:
-                if written_by(node) or is_ordered(node):
-                    seen = {} if written_by(node) else seen
+                if written_by(node):
+                    seen.clear()
                 elif _is_repeatable(node) and not apart & {memory_of(node), *_picked(node)}:
                     # By repr, since 1, 1.0 and True are equal and give different dtypes.
                     first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
@@ -42,7 +42,8 @@ class RemoveDuplicates(Transform):
 def _is_repeatable(node: Node) -> bool:
     value = node.meta.get("val")
     makes_tensors = isinstance(value, torch.Tensor | tuple | list)
-    return makes_tensors and (is_op(node.target) or node.target is operator.getitem)
+    is_known = is_op(node.target) or node.target is operator.getitem
+    return makes_tensors and is_known and not is_ordered(node)
 
 
 def _picked(node: Node) -> list[Node]:

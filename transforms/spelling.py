@@ -119,7 +119,8 @@ def spelling_of(node: Node) -> Spelling:
     """The call that ``node`` makes."""
     name, target = node_name(node), node.target
     kwargs = {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
-    args, own_defaults = list(node.args), {}
+    args = list(node.args)
+    own_defaults: dict[str, Any] = {}
     if inspect.isfunction(target) and (bound := _bind_python(target, node)):
         (kwargs, own_defaults), args = bound, []
         if kwargs.pop("inplace", False) and not name.endswith("_"):

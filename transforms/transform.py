@@ -83,13 +83,16 @@ class Transform(Displayed, ABC):
         """
 
     def options(self) -> dict[str, Any]:
-        """The values from which ``from_options`` builds an equal pass."""
+        """The values from which ``from_options`` builds an equal pass.
+
+        They are a dataclass's fields, or the attributes named like the constructor's parameters.
+        """
         if "__dataclass_fields__" in vars(_maker(type(self))):
             fields = dataclasses.fields(self)  # type: ignore[arg-type]
             return {field.name: getattr(self, field.name) for field in fields if field.init}
         options = {}
         for name, parameter in inspect.signature(type(self)).parameters.items():
-            kept = [each for each in (name, f"_{name}") if hasattr(self, each)]
+            kept = [each for each in (name, f"_{name}") if _holds(self, each)]
             if kept and parameter.kind is parameter.VAR_KEYWORD:
                 options.update(getattr(self, kept[0]))
             elif kept:
@@ -128,6 +131,24 @@ def options_of(transform: Transform) -> dict[str, Any]:
     return transform.options() if callable(transform.options) else Transform.options(transform)
 
 
+def _holds(transform: Transform, name: str) -> bool:
+    return name in vars(transform) or isinstance(getattr(type(transform), name, None), property)
+
+
+def lost_options(transform: Transform) -> list[str]:
+    """The constructor's parameters whose values ``options()`` could not find again."""
+    cls, found = type(transform), options_of(transform)
+    if cls.options is not Transform.options:
+        return []
+    parameters = inspect.signature(cls).parameters
+    return [
+        name
+        for name, each in parameters.items()
+        if name not in found
+        and not (each.kind is each.VAR_KEYWORD and (_holds(transform, name) or _holds(transform, f"_{name}")))
+    ]
+
+
 def _setting(value: Any) -> str:
     return code_of(list(value) if type(value) is tuple else value)
 
@@ -138,7 +159,8 @@ def _maker(cls: type) -> type:
 
 def _arguments(cls: type, options: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Spread the option that stands for ``*args``, if there is one."""
-    kwargs, before = dict(options), []
+    kwargs = dict(options)
+    before: list[str] = []
     for name, parameter in inspect.signature(cls).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL and name in kwargs:
             spread = kwargs.pop(name)

@@ -23,6 +23,16 @@ class Anything(tq.Transform):
         return program
 
 
+class Keeps(Anything):
+    def __init__(self, size, **options):
+        vars(self).update(size=size, _options=options)
+
+
+class Renames(Anything):
+    def __init__(self, scale=1):
+        vars(self).update(factor=scale)
+
+
 @tq.transform(tq.Stage.PARTITION, runs_after=["SplitAt"])
 def decorated(program, level=0):
     return program
@@ -82,3 +92,9 @@ def test_a_missing_plugin_is_named_and_a_moved_class_is_found_by_its_registered_
     assert from_data(data) == tq.CheckNaN(inf=True)
     with pytest.raises(tq.ArtifactError, match=r"CheckNaN\(inf=True\), from gone, .*install"):
         from_data({**data, "registered": "gone:Check"})
+
+
+def test_a_plain_class_is_saved_only_if_it_keeps_its_options_by_name():
+    assert through_json(Keeps(2, mode="a")).options() == {"size": 2, "mode": "a"}
+    with pytest.raises(tq.ArtifactError, match=r"keep as self\.scale"):
+        through_json(Renames(3))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import torchquilt as tq
 from torchquilt import testing
@@ -193,3 +194,14 @@ def test_random_cuts_of_random_programs_give_eagers_result(random, cuts):
     fast = testing.assert_matches_eager(random.function(), random.inputs, passes)
     for program in fast._scope.programs.values():
         assert_well_cut(program)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_checkpoint_with_dropout_can_be_cut_anywhere(seed):
+    def recomputed(x):
+        return checkpoint(lambda y: F.dropout(y.sin()).cos(), x, use_reentrant=False)
+
+    x = torch.randn(8, requires_grad=True)
+    fast = testing.assert_matches_eager(recomputed, x, [testing.RandomCuts(seed, 9)], calls=2)
+    for region in fast.regions.values():
+        assert all(port.node.target is not torch._prims.rng_prims.run_and_save_rng_state for port in region.outputs)

@@ -101,7 +101,7 @@ def test_a_region_is_made_across_cuts_and_keeps_a_tuple_whole():
 
 
 def test_nodes_with_another_between_them_cannot_be_a_region():
-    with pytest.raises(tq.TransformError, match="edits .*'cos' must run after some of them"):
+    with pytest.raises(tq.TransformError, match=r"edits .*'cos' must run after some of them"):
         check(step(lambda program: tq.make_region(program, tq.find_nodes(program, "sin", "mul"))))
     with pytest.raises(tq.TransformError, match="only after autograd"):
         check(step(lambda program: tq.make_region(program, []), tq.Stage.REWRITE))

@@ -155,14 +155,14 @@ def test_a_nan_check_after_the_runner_checks_each_replay():
     for _ in range(3):
         fast(torch.full([3], 2.0))
     assert fast.stats.replays
-    with pytest.raises(tq.QuiltError, match="g0.inf.r0-r2 gave a NaN"):
+    with pytest.raises(tq.QuiltError, match=r"g0.inf.r0-r2 gave a NaN"):
         fast(torch.zeros(3))
 
 
 def test_an_infinite_gradient_is_found_when_asked_for():
     x = torch.ones(3, requires_grad=True)
     tq.compile(root, [tq.CheckNaN()])(x).sum().backward()
-    with pytest.raises(tq.QuiltError, match="g0.bwd.r0 gave a NaN or an infinity"):
+    with pytest.raises(tq.QuiltError, match=r"g0.bwd.r0 gave a NaN or an infinity"):
         tq.compile(root, [tq.CheckNaN(inf=True)])(x).sum().backward()
 
 
