@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torchquilt.regions.layout import layered
 from torchquilt.views.folding import Fold
 
-BOX_WIDTH, BOX_HEIGHT, STACK_GAP, FRAME, GAP = 270, 40, 6, 7, 20
+BOX_WIDTH, BOX_HEIGHT, STACK_GAP, FRAME, GAP = 310, 40, 6, 7, 20
 #: The room at a fold's right for its "× 32".
 COUNT_WIDTH = 56
 _LANE = BOX_WIDTH + COUNT_WIDTH + GAP

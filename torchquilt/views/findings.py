@@ -2,13 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from torchquilt.views.schema import Event, Finding, ReportData, Source
-from torchquilt.views.wording import counted, numbered, size, some, without_numbers
-
-T = TypeVar("T")
+from torchquilt.views.wording import counted, grouped, numbered, size, some, without_numbers
 
 #: Copying more than this per call is worth a user's attention.
 MANY_BYTES = 1 << 20
@@ -50,14 +47,6 @@ def advice_for(reason: str, otherwise: str) -> str:
     """What to do about ``reason``."""
     matching = (advice for pattern, advice in _ADVICE if re.search(pattern, reason, re.IGNORECASE))
     return next(matching, otherwise)
-
-
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """``items`` in lists of equal key, in order of first appearance."""
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
 
 
 def alike(events: Iterable[Event], kind: str) -> list[list[Event]]:
@@ -156,7 +145,9 @@ def _uncaptured(data: ReportData) -> Iterator[Finding]:
 
 
 def _recaptures(data: ReportData) -> Iterator[Finding]:
-    again = (capture for capture in data["captures"] if capture["reason"])
+    again = [capture for capture in data["captures"] if capture["reason"]]
+    if any(each.startswith("Buckets(") for each in data["pipeline"]):  # one per size was asked for
+        again = [capture for capture in again if " changed from " not in capture["reason"]]
     for group in grouped(again, lambda capture: capture["step"]):
         reason = group[-1]["reason"]
         what = f"{group[0]['step']} was captured again"
@@ -185,7 +176,9 @@ def _copies(data: ReportData) -> Iterator[Finding]:
             what = f"Each call of {graph} copies {size(total)} in, most for {largest['name']}"
             advice = "If it is the same tensor on every call, name it in CUDAGraphRunner(static=)."
             yield _finding("copy", False, what, advice)
-        if (total := sum(step["copied_out"] for step in steps)) >= MANY_BYTES:
+        # Gradients are always copied out, so there is nothing to advise.
+        total = sum(step["copied_out"] for step in steps) * (not graph.endswith(".bwd"))
+        if total >= MANY_BYTES:
             advice = 'outputs="view" saves the copy, but the next call then overwrites the results.'
             yield _finding("copy", False, f"Each call of {graph} copies {size(total)} out", advice)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchquilt.views.schema import RegionData
 from torchquilt.views.wording import numbered
 
-MAX_PERIOD = 16
+MAX_PERIOD = 64
 
 
 @dataclass

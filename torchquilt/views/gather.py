@@ -12,7 +12,7 @@ from torchquilt.regions.source import SourceLine, source_of
 from torchquilt.runners.session import Session
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.transform import Transform
-from torchquilt.views.findings import findings, grouped
+from torchquilt.views.findings import findings
 from torchquilt.views.listing import op_name
 from torchquilt.views.replays import Replays, capture_data
 from torchquilt.views.schema import (
@@ -25,6 +25,7 @@ from torchquilt.views.schema import (
     Sharing,
     Source,
 )
+from torchquilt.views.wording import grouped
 
 #: How many variants of one kind of block are compared with the commonest.
 _MAX_VARIANTS = 8

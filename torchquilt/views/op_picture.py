@@ -32,7 +32,7 @@ class OpPicture:
             return Paragraph(f"{counted(len(nodes), 'op')} are too many to draw.").html()
         index = {node: i for i, node in enumerate(nodes)}
         makers: dict[Node, set[int]] = {}
-        edges = set()
+        edges: set[tuple[int, int]] = set()
         for node in self.region.nodes:
             makers[node] = {i for arg in node.all_input_nodes for i in makers.get(arg, ())}
             if node in index:

@@ -1,6 +1,5 @@
 """The page, and the records, of each of our types."""
 
-import dataclasses
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -73,7 +72,7 @@ def _purpose(transform: Any) -> str:
     """The first line of the author's docstring, which a dataclass would invent."""
     author = transform.author()
     first = inspect.cleandoc(author.__doc__ or "").partition("\n")[0]
-    return "" if dataclasses.is_dataclass(author) and f"{author.__name__}(" in first else first
+    return "" if first.startswith(f"{getattr(author, '__name__', None)}(") else first
 
 
 def _transform(transform: Transform) -> Page:

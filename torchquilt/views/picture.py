@@ -57,7 +57,7 @@ class Picture:
             if direction == "bwd" and f"{stem}.fwd" in graphs:
                 continue
             behind = graphs.get(f"{stem}.bwd") if direction == "fwd" else None
-            first = arrangement.column(name, folds, _MARGIN, 1 if behind else 3, upwards=False)
+            first = arrangement.column(name, folds, _MARGIN, 1 if behind else 2, upwards=False)
             second = None
             if behind:
                 second = arrangement.column(f"{stem}.bwd", behind, _MARGIN + first.width, 1, True)

@@ -6,7 +6,7 @@ from typing import Any
 from torchquilt.regions.region import Region
 from torchquilt.runners.capture import Capture
 from torchquilt.views import listing, sections
-from torchquilt.views.document import Callout, Code, Facts, Grid, Page, Paragraph, Section
+from torchquilt.views.document import Block, Callout, Code, Facts, Grid, Page, Paragraph, Section
 from torchquilt.views.findings import advice_for
 from torchquilt.views.gather import describe
 from torchquilt.views.op_picture import OpPicture
@@ -35,7 +35,7 @@ def region_page(region: Region) -> Page:
     line, advice = sections.place(data["source"], code=True), advice_for(data["reason"], "")
     modules = [[call.path, call.type_name] for call in region.modules if call.path]
     lines = [[str(each), each.code] for each in region.source]
-    blocks = [
+    blocks: list[Block] = [
         *([Callout(True, f"Not captured: {data['reason']}.", line, advice)] * data["blocked"]),
         Facts(facts),
         Section(f"Inputs: {_summary(inputs)}", [sections.ports_grid(inputs)]),

@@ -33,8 +33,13 @@ class Replays:
         self.captures: list[Capture] = []
         #: By step, what its latest replay copied in and out.
         self._copied: dict[str, tuple[int, int]] = {}
+        #: By region, why its latest call that should have replayed did not.
+        self._refused: dict[str, str] = {}
         if session is not None:
             with session.cache.lock:
+                for where, reason in list(session.scope.fallbacks):
+                    if site := session.sites.get(where):
+                        self._refused.update(dict.fromkeys(_names(site.region), reason))
                 self.captures = [slot.capture for slot in session.cache.slots]
                 for slot in sorted(session.cache.slots, key=lambda slot: slot.used):
                     capture, out = slot.capture, slot.capture.outputs.copied_bytes
@@ -48,7 +53,7 @@ class Replays:
             found = vars(region).get("callable")  # asking for region.callable would build one
             for _ in range(_MAX_WRAPPERS):
                 if isinstance(found, Site):
-                    return cls(found._session)
+                    return cls(found.session)
                 found = getattr(found, "__wrapped__", None)
         return cls(None)
 
@@ -61,8 +66,11 @@ class Replays:
         verdict = (region.parts or [region])[0].data.get(VERDICT)
         if not isinstance(verdict, dict):
             return Standing("plain")
+        if region.name in self._replayed:
+            return Standing("captured")
         if verdict["captured"]:
-            return Standing("captured" if region.name in self._replayed else "pending")
+            refusal = self._refused.get(region.name)
+            return Standing("plain", refusal) if refusal else Standing("pending")
         line = next((line for line in region.source if str(line) == verdict["source"]), None)
         reason = str(verdict["reason"])
         return Standing("plain", reason, "launches nothing" not in reason, line)
@@ -103,8 +111,8 @@ def port_data(port: Port) -> PortData:
         name=port.name,
         origin=str(port.origin),
         shape=list(port.shape),
-        dtype=port.dtype and str(port.dtype).removeprefix("torch."),
-        device=port.device and str(port.device),
+        dtype=str(port.dtype).removeprefix("torch.") if port.dtype else None,
+        device=str(port.device) if port.device else None,
         bytes=port.bytes,
         mutated=port.mutated,
         static=port.static if port.is_tensor else None,

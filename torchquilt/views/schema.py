@@ -148,6 +148,7 @@ _fields = cache(get_type_hints)
 def _fault(value: Any, kind: Any) -> str | None:
     """The path to the first part of ``value`` that is not as ``kind`` says."""
     origin, args = get_origin(kind), get_args(kind)
+    parts: list[tuple[object, Any, Any]]
     if is_typeddict(kind) and isinstance(value, dict):
         parts = [(key, value.get(key, ...), inner) for key, inner in _fields(kind).items()]
     elif origin is dict and isinstance(value, dict):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from torchquilt.views.document import Block, Callout, Code, Facts, Grid, Page, Paragraph, Section
-from torchquilt.views.findings import alike, grouped
+from torchquilt.views.findings import alike
 from torchquilt.views.folding import folded, labels, names
 from torchquilt.views.picture import Picture, state_word
 from torchquilt.views.schema import (
@@ -17,7 +17,15 @@ from torchquilt.views.schema import (
     Sharing,
     Source,
 )
-from torchquilt.views.wording import counted, duration, numbered, size, some, without_numbers
+from torchquilt.views.wording import (
+    counted,
+    duration,
+    grouped,
+    numbered,
+    size,
+    some,
+    without_numbers,
+)
 
 _MAX_FINDINGS, _MAX_DIFFS, _MAX_MASKS = 8, 12, 12
 

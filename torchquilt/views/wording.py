@@ -1,7 +1,10 @@
 """Counts, sizes and users' names as short, printable text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _DIGITS = re.compile(r"(\d+)")
 
@@ -48,6 +51,14 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     return ", ".join(names[:limit]) + more
 
 
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """``items`` in lists of equal key, in order of first appearance."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
 def without_numbers(name: str) -> str:
     """What ``layers.3.mlp`` and ``layers.4.mlp`` have in common."""
     return _DIGITS.sub("0", name)
@@ -56,8 +67,11 @@ def without_numbers(name: str) -> str:
 def numbered(names: Sequence[str], limit: int = 3) -> str:
     """Names that differ in one evenly rising number as one: ``layers.{0..31}.mlp``."""
     names = list(dict.fromkeys(names))
-    if len(names) < 2 or len(set(map(without_numbers, names))) > 1:
-        return some(names, limit)
+    families = grouped(names, without_numbers)
+    if len(families) > 1:
+        return some((numbered(family, 1) for family in families), limit)
+    if len(names) < 2:
+        return some(names)
     columns = list(zip(*map(_DIGITS.split, names), strict=False))
     varying = [i for i, column in enumerate(columns) if len(set(column)) > 1]
     if len(varying) != 1 or not all(

@@ -74,7 +74,7 @@ def built():
         return torch.histc(x.sin(), 3).cos()
 
     three = tq.compile(function, [tq.CUDAGraphRunner()])
-    model, inputs = models.llama(23)
+    model, inputs = models.llama(20)
     passes = [tq.ShareRepeats(), tq.SplitByModule(torch.nn.Linear), tq.CUDAGraphRunner()]
     many = tq.compile(model, passes)
     with torch.no_grad():
@@ -95,12 +95,12 @@ def contrast(page, selector):
 @pytest.mark.parametrize("name", ["three", "many", "unlike"])
 def test_a_report_is_legible_and_nothing_in_its_picture_overlaps(show, built, name, theme):
     page = show(built[name].explain(), theme)
+    if folder := os.environ.get("TORCHQUILT_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}-{theme}.png"), full_page=True)
     assert page.evaluate(FAULTS) == []
     assert page.locator("svg g").count() >= 3
     for selector in (".tq-title", "svg g text >> nth=-1", "td", "dt"):
         assert contrast(page, selector) > 4.5, selector
-    if folder := os.environ.get("TORCHQUILT_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}-{theme}.png"), full_page=True)
 
 
 def test_forward_and_backward_and_a_regions_ops_are_drawn_without_overlap(show, trained):

@@ -168,6 +168,7 @@ def test_a_modules_name_stays_text(hostile):
         (["a1b1", "a2b2"], "a1b1, a2b2"),
         (["a#", "a1"], "a#, a1"),
         (["x", "x"], "x"),
+        (["1.q", "1.k", "2.q", "2.k"], "{1..2}.q, {1..2}.k"),
     ],
 )
 def test_a_range_stands_only_for_names_that_it_holds(names, short):

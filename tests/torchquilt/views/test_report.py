@@ -103,7 +103,8 @@ def test_a_fallback_comes_first_with_its_count():
 
     with pytest.warns(tq.QuiltWarning):
         fast = called(lambda x: x.sin(), transforms=[Declining()])
-    first = fast.explain().findings[0]
+    [first] = fast.explain().findings
+    assert fast.regions.to_records()[0]["state"] == "plain"
     assert first["kind"] == "fallback" and "declined" in first["what"]
     assert f"{fast.stats.fallbacks} times" in first["what"]
 
