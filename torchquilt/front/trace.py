@@ -14,6 +14,8 @@ from torchquilt._compat import core, dynamo
 from torchquilt.guards.guards import Guards, Locals
 from torchquilt.regions.source import SourceLine, users_line
 
+#: Dynamo leaves these guards out to save time. Ours cost too little for that.
+_GUARD_EVERYTHING = {"skip_guards_on_constant_func_defaults": False}
 _MARK = "_dynamo_static_input_type"
 
 
@@ -81,7 +83,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
     with (
         dynamo.convert_frame.compile_lock,
         core.disable_current_modes(),
-        dynamo.config.patch(options),
+        dynamo.config.patch(options | _GUARD_EVERYTHING),
         dynamo.replaced(dynamo.pgo, "_CODE_STATE", sizes_seen),
         dynamo.utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True),
         dynamo.utils.get_metrics_context(),

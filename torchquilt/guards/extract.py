@@ -58,7 +58,16 @@ class Extraction:
                     ours += list(self._translate(guard, kind))
                 except Foreign:
                     foreign.append(guard)
-        return ours, foreign
+        return ours + self._forwards(ours), foreign
+
+    def _forwards(self, guards: list[Guard]) -> list[Guard]:
+        """A guard on each module class's ``forward``, which torch 2.11 assumes never changes."""
+        classes = {g.expected.value: g.path for g in in_order(guards)[::-1] if g.kind == "type"}
+        return [
+            Guard((*path, "type({0})", "{0}.forward", "{0}.__code__"), "is", Identity(code))
+            for cls, path in classes.items()
+            if issubclass(cls, torch.nn.Module) and (code := getattr(cls.forward, "__code__", None))
+        ]
 
     def guards(self, traced: Any, code: types.CodeType, settings: dict[str, Any]) -> Guards:
         """All of the frame's guards. ``traced`` is the ``DynamoOutput`` for ``code``."""
