@@ -82,10 +82,10 @@ def works(node: Node) -> bool:
 
 
 def shapes_read(node: Node) -> tuple[Hashable, ...]:
-    """The shape of each tensor that ``node`` reads."""
+    """The shape of each tensor that ``node`` reads. All dynamic sizes look alike."""
     values = (argument.meta.get("val") for argument in node.all_input_nodes)
     return tuple(
-        str(value.shape) if value._has_symbolic_sizes_strides else value.shape
+        tuple(size if type(size) is int else None for size in value.shape)
         for value in values
         if isinstance(value, torch.Tensor)
     )

@@ -11,10 +11,10 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.regions.repeats_modules import works
 from torchquilt.regions.scope import Scope
-from torchquilt.regions.symbols import symbols_of
 from torchquilt.runners.cpu import library
 from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings
 from torchquilt.transforms.inductor.choice import saving, why_unsafe
+from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
 from torchquilt.transforms.inductor.toolchain import has_compiler
 from torchquilt.transforms.pickling import reduced
@@ -81,8 +81,9 @@ class Inductor(Transform):
         for key, equal in list(sites.items()):
             sites[key] = self._choose(equal, key in memory.code, memory)
         new = {equal[0]: key for key, equal in sites.items() if equal and key not in memory.code}
-        if new:
-            self._compile(program, new, context, memory)
+        while new:
+            self._compile_unlike(program, new, context, memory)
+            new = {region: key for region, key in new.items() if key not in memory.code}
         for key, equal in sites.items():
             for region in equal:
                 self._give(region, *memory.code[key], program.scope)
@@ -116,6 +117,23 @@ class Inductor(Transform):
             else:
                 chosen.append(region)
         return chosen
+
+    def _compile_unlike(
+        self, program: Program, new: Mapping[Region, Hashable], context: str, memory: _Memory
+    ) -> None:
+        """Compile one region of each structure. Others get its code if their sizes allow."""
+        alike: dict[Hashable, list[tuple[Region, tuple[Any, ...]]]] = {}
+        for region in new:
+            sizes = sizes_of(region) if region.is_dynamic else ()
+            alike.setdefault(region.structure, []).append((region, sizes))
+        firsts = {first: others for (first, _), *others in alike.values()}
+        assumed = {first: Assumptions(first) for first, others in firsts.items() if others}
+        self._compile(program, {first: new[first] for first in firsts}, context, memory)
+        for first, assumptions in assumed.items():
+            assumptions.settle()
+            for region, sizes in firsts[first]:
+                if assumptions.impose_on(sizes):
+                    memory.code[new[region]] = memory.code[new[first]]
 
     def _compile(
         self, program: Program, new: Mapping[Region, Hashable], context: str, memory: _Memory
@@ -158,8 +176,7 @@ def _identity(region: Region, program: Program) -> Hashable:
     if not region.is_dynamic:
         return region.structure
     # Inductor guards the sizes that it saw, and those guards belong to this graph.
-    values = [port.node.meta.get("val") for port in region.inputs if port.node is not None]
-    return region.structure, program.name, tuple(map(str, symbols_of(values)))
+    return region.structure, program.name, sizes_of(region)
 
 
 def _summary(error: Exception) -> str:
