@@ -8,7 +8,7 @@ CHANGING = (
     "tq.Buckets or a static cache makes them repeat"
 )
 
-_REMEMBERED = 1024
+_REMEMBERED = 512
 #: More new keys in a row than this are a stream, as from a growing key-value cache.
 _STREAM = 10
 #: The call on which a key is captured after a stream, and while in debt. Else it is the second.

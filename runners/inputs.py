@@ -86,6 +86,8 @@ class Inputs:
         self, ports: Sequence[Port], static: Sequence[int], copied: Sequence[int]
     ) -> None:
         buffers = [(i, self.values[i]) for i in copied if self.values[i].numel()]
+        if len(Spans(buffers).clusters()) < len(buffers):
+            raise Uncapturable("static_buffer gave two inputs the same memory")
         # copy_ refuses to write to an expanded tensor, so only its distinct elements are copied.
         cuts = {i: cut for i, buffer in buffers if (cut := _distinct(buffer))}
         self._expanded = [(i, self.values[i][cut], cut) for i, cut in cuts.items()]

@@ -124,7 +124,7 @@ def _refusals(traced: Program, padded: set[Any]) -> Iterator[str]:
                 yield f"the graph changes {name} in place or returns a view of it"
     for value in [*results, *map(_value, traced.placeholders)]:
         if any(value.shape[dim].node.expr not in padded for dim in dims(value)):
-            yield f"a tensor has the shape {list(value.shape)}, in which padding cannot be told apart"
+            yield f"padding cannot be told apart in a tensor of shape {list(value.shape)}"
     for node in traced.graph_module.graph.nodes:
         given = dims(_value(node.args[0])) if node.op.startswith("call") and node.args else []
         op, result = getattr(node.target, "__name__", node.target), _value(node)

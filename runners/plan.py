@@ -65,6 +65,10 @@ class Plan:
         """The positions of the inputs that come in this way."""
         return [i for i, entry in enumerate(self.entries) if entry.way is way]
 
+    def with_exits(self, old: Exit, new: Exit) -> Plan:
+        """This plan, with one kind of exit in place of another."""
+        return Plan(self.device, self.entries, tuple(new if e is old else e for e in self.exits))
+
 
 NAMED_STATIC = Entry(Way.RESIDENT, "named in static=")
 _SAVED = Entry(Way.LINKED, "saved by the forward's capture")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -98,9 +97,11 @@ class Recorder:
         self._keys.refuse_misfits(args)
         if len(mask) != len(args):
             raise QuiltError(f"The mask for {site.region.name} needs {len(args)} entries.")
+        # After a graph break, the model itself may call a graph again before it uses the results.
+        if any(trace.kind == "break" for trace in self._session.scope.traces):
+            plan = plan.with_exits(Exit.VIEW, Exit.LEND)
         if self._spilling:
-            exits = tuple(Exit.COPY if each is Exit.LEND else each for each in plan.exits)
-            plan = dataclasses.replace(plan, exits=exits)
+            plan = plan.with_exits(Exit.LEND, Exit.COPY)
         # Nothing tells us when the user is done with a view, so no other replay may destroy it.
         exposed = Exit.VIEW in plan.exits and site.driver.outputs_in_pool
         shared = self._shares_pool and not exposed

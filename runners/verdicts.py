@@ -24,7 +24,7 @@ _SYNCHRONISING = frozenset(
         *("eig", "eigh", "eigvals", "eigvalsh", "geqrf", "householder_product", "inv", "inv_ex"),
         *("inverse", "ldl_factor_ex", "ldl_solve", "lstsq", "lu", "lu_factor_ex", "lu_solve"),
         *("matrix_exp", "matrix_rank", "ormqr", "pinv", "qr", "slogdet", "solve", "solve_ex"),
-        *("svd", "ctc_loss", "ctc_loss_backward", "histc", "embedding_bag_backward"),
+        *("svd", "ctc_loss", "ctc_loss_backward", "histc", "embedding_bag_backward", "isin"),
     }
 )
 _REBINDING = ("set_", "resize_", "resize_as_", "resize_storage_bytes_")
@@ -116,23 +116,31 @@ def _argument(op: Any, node: Node, name: str) -> Any:
 
 
 def devices_of(node: Node) -> set[torch.device]:
-    """The devices that ``node`` works on. A kernel takes a 0-d CPU tensor as a plain number."""
-    if node.op != "call_function" or not (made := tensors_of(node) or written_by(node)):
+    """The devices that ``node`` works on."""
+    if node.op != "call_function":
         return set()
-    read = [] if node.target is operator.getitem else node.all_input_nodes
-    tensors = [t for each in (node, *read) for t in tensors_of(each)]
-    devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
+    made = [tensor for each in written_by(node) or [node] for tensor in tensors_of(each)]
+    if node.target is operator.getitem or not made:
+        return {tensor.device for tensor in made}
+    read = [tensor for each in node.all_input_nodes for tensor in tensors_of(each)]
+    if _takes_host_numbers(node.target):
+        read = _without_host_numbers(read)
     # Of an op's several results, a 0-d one may be a seed that it keeps on the host.
-    if len(made) == 1 or not devices:
-        devices.update(t.device for each in written_by(node) or [node] for t in tensors_of(each))
-    if _is_copy(node):
-        devices.update(tensor.device for tensor in tensors)
-    return devices
+    return {tensor.device for tensor in (*read, *(_without_host_numbers(made) or made))}
 
 
-def _is_copy(node: Node) -> bool:
-    name = node.target.overloadpacket.__name__ if is_op(node.target) else ""  # type: ignore[union-attr]
-    return name in ("_to_copy", "copy", "copy_", "device_put")
+def _without_host_numbers(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu]
+
+
+def _takes_host_numbers(target: Any) -> bool:
+    """Whether a 0-d CPU tensor is a kernel's argument. Other ops may copy it to the device."""
+    if not is_op(target):
+        return False
+    name = target.overloadpacket.__name__
+    if torch.Tag.pointwise in target.tags:
+        return name not in ("where", "copy", "copy_")
+    return name.startswith(("_foreach", "_fused", "fill", "masked_fill")) or "attention" in name
 
 
 class Verdicts:

@@ -237,6 +237,11 @@ def test_a_host_scalar_is_keyed_on_and_a_constant_one_cuts_nothing():
     assert "each value has a capture" in region.inputs[1].reason
 
 
+def test_an_op_that_would_copy_a_host_scalar_to_the_device_runs_plain():
+    program = plan(lambda x, other: (torch.where(x > 0, x, other).sin(),), (4,), None)
+    assert [verdict["captured"] for verdict in verdicts(program)] == [True, False, True]
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_efficient_attention_with_dropout_is_never_captured(dropout):
     attend = torch.ops.aten._scaled_dot_product_efficient_attention

@@ -17,7 +17,9 @@ pytestmark = stacks
 @torch.no_grad()
 def test_kept_outputs_are_not_overwritten(device, before):
     twins = Twins(mlp(device), before)
-    got, wanted = zip(*(twins.both(torch.randn(3, 4, device=device)) for _ in range(6)), strict=True)
+    got, wanted = zip(
+        *(twins.both(torch.randn(3, 4, device=device)) for _ in range(6)), strict=True
+    )
     assert_close(got, wanted)
     assert (twins.stats.captures, twins.stats.replays, twins.stats.fallbacks) == (1, 5, 0)
 
@@ -228,7 +230,7 @@ def test_threads_get_their_own_results(device, before, make):
 
     @torch.no_grad()
     def work(calls):
-        for x in torch.randn(calls, 3, 4, device=device):
+        for x in torch.randn(calls, 3, 4).to(device):
             assert_close(twins.fast(x.clone()), twins.eager(x))
 
     work(1)

@@ -45,7 +45,9 @@ def train(model, call, batches, autocast):
     [
         pytest.param((), False, False, id="plain", marks=pytest.mark.slow),
         pytest.param((), True, True, id="autocast and checkpointing"),
-        pytest.param((tq.ShareRepeats(), tq.Inductor()), True, True, id="inductor", marks=pytest.mark.slow),
+        pytest.param(
+            (tq.ShareRepeats(), tq.Inductor()), True, True, id="inductor", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_training_follows_eagers_loss_for_fifty_steps(device, before, autocast, checkpointing):
@@ -117,7 +119,8 @@ def test_the_optimizer_step_compiles_and_replays(device, before):
     step = tq.compile(optimizers[0].step, [*before, runner])
     for _ in range(8):
         x = torch.randn(3, 4, device=device)
-        for each, run, schedule in zip((model, twin), (step, optimizers[1].step), schedules):
+        steps = step, optimizers[1].step
+        for each, run, schedule in zip((model, twin), steps, schedules, strict=True):
             each.zero_grad()
             each(x).square().sum().backward()
             run()
@@ -151,7 +154,9 @@ def test_decoding_replays_and_uses_each_new_static_cache_in_place(llama):
         assert llama.stats.replays >= replays + 11
     assert (llama.stats.traces, llama.stats.fallbacks) == (traces, 0)
     decode = max(llama.runner.cache.values(), key=lambda capture: capture.replays)
-    cache = [i for i, port in enumerate(decode.region.inputs) if port.name.endswith(("keys", "values"))]
+    cache = [
+        i for i, port in enumerate(decode.region.inputs) if port.name.endswith(("keys", "values"))
+    ]
     assert decode.replays >= 11 and len(cache) == 2 and all(decode.static_mask[i] for i in cache)
     assert len(llama.runner.cache) == 2
 
@@ -161,7 +166,10 @@ def test_a_static_cache_of_the_users_is_recorded_once(llama):
     cache = hf.StaticCache(llama.model.config, max_cache_len=16)
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
     for _ in range(4):
-        captures, tokens = llama.stats.captures, torch.randint(3, 128, (1, 5)).to(llama.model.device)
+        captures, tokens = (
+            llama.stats.captures,
+            torch.randint(3, 128, (1, 5)).to(llama.model.device),
+        )
         got = llama.fast.generate(tokens, past_key_values=cache, disable_compile=True, **options)
         assert torch.equal(got, llama.eager.generate(tokens, **options))
         cache.reset()

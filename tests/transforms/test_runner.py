@@ -46,7 +46,9 @@ def test_a_run_of_regions_replays_as_one_capture_and_each_can_be_called_alone(de
         for _ in range(6):
             args = [torch.randn_like(each).requires_grad_() for each in region.example_inputs()]
             with torch.enable_grad():
-                pairs.append((list(runner.callables[name](*args)), list(region.graph_module(*args))))
+                pairs.append(
+                    (list(runner.callables[name](*args)), list(region.graph_module(*args)))
+                )
         assert_close(*zip(*pairs, strict=True))
         assert twins.stats.replays >= replays + 4
     assert dict(runner.static_masks) == masks
@@ -57,7 +59,9 @@ def test_a_callable_is_the_models_own_and_checks_what_it_is_given():
     run(twins)
     region, call = twins.runner.regions["g0.inf.r0"], twins.runner.callables["g0.inf.r0"]
     given = {**dict(twins.model.named_parameters()), "input": torch.randn(3, 4)}
-    assert_close(call(*(given[port.name] for port in region.inputs))[0], twins.eager(given["input"]))
+    assert_close(
+        call(*(given[port.name] for port in region.inputs))[0], twins.eager(given["input"])
+    )
     assert (twins.stats.captures, twins.stats.replays) == (1, 3)
     given["weight"] = given["weight"].t()
     args = [given[port.name] for port in region.inputs]
@@ -135,12 +139,38 @@ def test_views_are_the_captures_memory_but_gradients_never(device):
             stale.sum().backward()
 
 
+def test_views_are_not_overwritten_within_one_call_of_the_model(device):
+    def inner(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    twins = Twins(lambda x: inner(x) - inner(x * 2), outputs="view")
+    run(twins, 5, device=device)
+    assert twins.stats.replays >= 9
+
+
+@pytest.mark.parametrize("buffer", [lambda x, one: x, lambda x, one: one, lambda x, one: one[:2]])
+def test_a_buffer_that_would_give_wrong_results_is_refused(buffer):
+    one = torch.empty(4)
+
+    class Careless(tq.CUDAGraphRunner):
+        def static_buffer(self, port, tensor):
+            return buffer(tensor, one)
+
+    twins = Twins(lambda x, y: x - y, runner=Careless())
+    with pytest.warns(tq.QuiltWarning, match="static_buffer"):
+        for _ in range(3):
+            twins.agree(torch.randn(4), torch.randn(4))
+
+
 @pytest.mark.parametrize("share_pool", [True, False])
 def test_captures_share_a_pool_unless_told_not_to(device, share_pool):
     twins = Twins(mlp(device), dynamic=True, share_pool=share_pool)
     for rows in (5, 6, 5):
         run(twins, 2, rows, device)
-    assert len({capture.pool for capture in twins.runner.cache.values()}) == (1 if share_pool else 2)
+    assert len({capture.pool for capture in twins.runner.cache.values()}) == (
+        1 if share_pool else 2
+    )
 
 
 class Watching(tq.CUDAGraphRunner):
@@ -219,7 +249,9 @@ def test_a_failed_capture_is_counted_and_warns_once(device):
 
 def test_a_pass_after_the_runner_is_not_skipped():
     doubled = Wrap(lambda region, inner: lambda *args: [out * 2 for out in inner(*args)])
-    fast = tq.compile(lambda x: x.sin().cos(), [tq.SplitAt(aten.sin.default), tq.CUDAGraphRunner(), doubled])
+    fast = tq.compile(
+        lambda x: x.sin().cos(), [tq.SplitAt(aten.sin.default), tq.CUDAGraphRunner(), doubled]
+    )
     for _ in range(4):
         x = torch.randn(4)
         assert_close(fast(x), (x.sin() * 2).cos() * 2)
@@ -258,7 +290,9 @@ def test_checking_mode_names_the_first_region_and_port_that_differ(device):
         scaled.transparent = True
         return inner if region.name.endswith("r0") else scaled
 
-    twins = Twins(mlp(device), [tq.SplitAt(aten.tanh.default), Wrap(reads_python_state)], check=True)
+    twins = Twins(
+        mlp(device), [tq.SplitAt(aten.tanh.default), Wrap(reads_python_state)], check=True
+    )
     run(twins, device=device)
     scale[0] = 2.0
     with pytest.raises(tq.QuiltError, match=r"g0\.inf\.r1.*output tanh is off by"):
