@@ -89,5 +89,5 @@ class Buckets(Transform):
     def check_call(self, scope: Scope) -> None:
         """After a call that traced: refuse a name that no graph has as an input."""
         if self in scope.state:
-            names = {*scope.state[self], *getattr(scope, "parameters", ())}
+            names = {*scope.state[self], *scope.parameters}
             refuse_unknown("Buckets", dict(self.inputs), names)

@@ -151,7 +151,7 @@ class CUDAGraphRunner(Transform):
         if session := scope.state.get(Session):
             session.names_checked = True
             names = {name for each in self._sessions() for name in each.names}
-            names.update(getattr(scope, "parameters", ()))
+            names.update(scope.parameters)
             refuse_unknown("static=", self.static, names)
             refuse_unknown("copied=", self.copied, names)
 

@@ -92,6 +92,13 @@ def test_an_unknown_name_is_refused_with_the_nearest():
             fast(torch.randn(3))
 
 
+def test_an_argument_that_the_first_call_lacks_may_be_named():
+    twins = Twins(lambda x, y=None: x.sin() if y is None else x + y, static=["y"])
+    twins.agree(torch.randn(3))
+    twins.agree(torch.randn(3), torch.randn(3))
+    assert twins.port("y").static
+
+
 def test_a_name_need_only_be_in_one_graph():
     def broken(x, y):
         x = x.sin()
@@ -255,7 +262,7 @@ def test_a_pass_after_the_runner_is_not_skipped():
     for _ in range(4):
         x = torch.randn(4)
         assert_close(fast(x), (x.sin() * 2).cos() * 2)
-    assert fast.stats.replays == 6
+    assert fast.stats.captures == 2
 
 
 def test_a_pass_can_keep_a_region_out(device):
