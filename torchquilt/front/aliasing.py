@@ -22,10 +22,14 @@ def plain_tensors(inputs: Sequence[Any]) -> list[int]:
         i
         for i, value in enumerate(inputs)
         if isinstance(value, torch.Tensor)
-        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and (isinstance(value, core.FakeTensor) or _is_plain(type(value)))
         and value.layout is torch.strided
         and not value.is_meta
     ]
+
+
+def _is_plain(cls: type[torch.Tensor]) -> bool:
+    return cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Aliasing:
         """While tracing, autograd ties together even the inputs that only share a storage."""
         sharing = defaultdict(list)
         for i in self.tensors:
-            if inputs[i].numel():
+            if not isinstance(inputs[i], core.FakeTensor) and inputs[i].numel():
                 sharing[dynamo.data_address(inputs[i])].append(i)
         found = []
         for group in sharing.values():
