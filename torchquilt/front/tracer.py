@@ -172,7 +172,9 @@ def _split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
     parallel = DistributedDataParallel._get_active_ddp_module()
     if parallel is None or dynamo.utils.get_optimize_ddp_mode() != "ddp_optimizer":
         return backend
-    split: Callable[..., Any] = dynamo.DDPOptimizer(parallel.bucket_bytes_cap, backend).compile_fn
+    cap = parallel.bucket_bytes_cap
+    first = min(cap, torch.distributed._DEFAULT_FIRST_BUCKET_BYTES)
+    split: Callable[..., Any] = dynamo.DDPOptimizer(cap, backend, first).compile_fn
     return split
 
 
