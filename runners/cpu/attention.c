@@ -98,6 +98,7 @@ static const char *attend_items(const void *task, Int first, Int last) {
 }
 
 const char *tq_attention(const Attention *t) {
-    Int heads = t->batch * t->heads, cost = heads * (t->queries + 8) * t->keys * (2 * t->width + 32);
+    Int heads = t->batch * t->heads;
+    Int cost = heads * (t->queries + 8) * t->keys * (2 * t->width + 32);
     return share(attend_items, t, heads * CEIL(t->queries, QUERIES), cost);
 }

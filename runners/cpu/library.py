@@ -42,7 +42,7 @@ class Library:
         return Kernel(address or 0, argtypes, self._code)
 
 
-#: A process can load a file's code only once, so its libraries are kept by path.
+#: Code is never unloaded from a process, so each file is built and loaded once.
 _loaded: dict[Path, Library] = {}
 _builders: dict[Path, threading.Thread] = {}
 

@@ -32,7 +32,8 @@ typedef struct {
 
 /* rows by 4 dot products, for operands that both run along k. Each step also fetches weights from
    `ahead` and moves that on by 4 paces, so memory is busy for as long as the multipliers are. */
-INLINE void dot_tile(const Product *p, const int rows, Int i, Int j, const float **ahead, Int pace) {
+INLINE void dot_tile(const Product *p, const int rows, Int i, Int j, const float **ahead,
+                     Int pace) {
     const float *b[4], *next = *ahead;
     UNROLL for (int c = 0; c < 4; c++) b[c] = p->b + (j + c) * p->b_col;
     Vec sum[DOT_ROWS * 4];
@@ -87,7 +88,8 @@ OUTLINE void dot_columns(const Product *given, Int first, Int last) {
             p.k = MIN(stretch, left);
             for (Int j = first; j < MIN(last, first + group); j += 4) {
                 Int i = 0;
-                for (; i + DOT_ROWS <= p.m; i += DOT_ROWS) dot_tile(&p, DOT_ROWS, i, j, &ahead, pace);
+                for (; i + DOT_ROWS <= p.m; i += DOT_ROWS)
+                    dot_tile(&p, DOT_ROWS, i, j, &ahead, pace);
                 for (; i < p.m; i++) dot_tile(&p, 1, i, j, &ahead, pace);
             }
             p.bias = p.c, p.bias_row = p.c_row;
@@ -98,7 +100,8 @@ OUTLINE void dot_columns(const Product *given, Int first, Int last) {
 /* rows by vecs vectors of outer products. The last vector has `tail` columns; b has them all. */
 INLINE void outer_tile(const Product *p, const int rows, const int vecs, Int i, Int tail) {
     Vec sum[ROWS][VECS];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vecs; v++) sum[r][v] = (Vec){0};
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vecs; v++) sum[r][v] = (Vec){0};
     const float *a = p->a + i * p->a_row, *b = p->b;
     Int a_row = p->a_row, a_col = p->a_col, b_row = p->b_row;
     for (Int k = p->k; k; k--, a += a_col, b += b_row) {
@@ -133,8 +136,11 @@ typedef struct {
 INLINE void outer_rows(const Product *p, const int vecs, Next *next) {
     Int i = 0, tail = p->n - (vecs - 1) * LANES, quota = CEIL(next->count * ROWS, p->m);
     for (; i + ROWS <= p->m; i += ROWS) {
-        for (Int run = MIN(quota, next->count); run; run--, next->count--, next->start += next->stride)
-            for (Int at = 0; at < next->length; at += 16) __builtin_prefetch(next->start + at, 0, 2);
+        for (Int run = MIN(quota, next->count); run; run--, next->count--) {
+            for (Int at = 0; at < next->length; at += 16)
+                __builtin_prefetch(next->start + at, 0, 2);
+            next->start += next->stride;
+        }
         outer_tile(p, ROWS, vecs, i, tail);
     }
     for (; i + 2 <= p->m; i += 2) outer_tile(p, 2, vecs, i, tail);

@@ -13,7 +13,13 @@ typedef struct {
 } Pointwise;
 
 INLINE Vec apply(Int op, Vec a, Vec b) {
-    return op == ADD ? a + b : op == SUBTRACT ? a - b : op == MULTIPLY ? a * b : op == DIVIDE ? a / b : -a;
+    switch (op) {
+    case ADD: return a + b;
+    case SUBTRACT: return a - b;
+    case MULTIPLY: return a * b;
+    case DIVIDE: return a / b;
+    default: return -a;
+    }
 }
 
 INLINE Vec operand(const char *p, Int by, Int i, Int some) {

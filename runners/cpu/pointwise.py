@@ -52,9 +52,8 @@ def to_launches(steps: Sequence[Step], library: Library) -> list[Step]:
 
 def _pieces(step: Step) -> Iterator[_Piece]:
     op, args = step.function, step.args
-    if op is aten.copy_.default:
-        if type(args[1]) is View and args[0].buffer is not args[1].buffer:
-            yield _Op.COPY, args[0], args[1], 0
+    if op is aten.copy_.default and type(args[1]) is View and args[0].buffer is not args[1].buffer:
+        yield _Op.COPY, args[0], args[1], 0
     if len(step.made) != 1 or not (out := step.made[0]).is_whole:
         return
     if op is aten.clone.default:
@@ -71,7 +70,8 @@ def _pieces(step: Step) -> Iterator[_Piece]:
         yield _Op.MULTIPLY, out, args[0], args[0]
     elif op in _ARITHMETIC and not step.kwargs and type(args[0]) is View:
         # torch divides by a single number in more than one way, depending on the release.
-        if op is not aten.div.Tensor or (type(args[1]) is View and args[1].bytes > 4):
+        by_many = type(args[1]) is View and args[1].bytes > 4
+        if op is not aten.div.Tensor or by_many:
             yield _ARITHMETIC[op], out, args[0], args[1]
 
 

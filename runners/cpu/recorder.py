@@ -37,7 +37,7 @@ def trace(
     return recorder.steps, replace(results, torch.Tensor, recorder.view)
 
 
-class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc,name-defined]
+class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
     """Notes each operator and kernel as it runs. A view is no step: it is resolved at each use.
 
     It keeps no intermediate alive, so recording needs no more memory than a plain run does, plus

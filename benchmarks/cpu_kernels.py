@@ -1,0 +1,91 @@
+"""The native library's kernels against torch's, and against oneDNN with and without packed weights.
+
+Run ``python -m benchmarks.cpu_kernels``. Each product cycles through as many weights as a model of
+its kind has, so that they come from the same level of memory.
+"""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.timing import interleave, speedup
+from torchquilt.runners.cpu.driver import CpuDriver
+from torchquilt.runners.cpu.operators import Operators
+
+Steps = dict[str, Callable[[], object]]
+
+#: Rows, inputs, outputs and the number of weights.
+PRODUCTS = [
+    (1, 128, 344, 40),
+    (8, 128, 344, 140),
+    (16, 384, 1536, 18),
+    (160, 384, 1536, 18),
+    (1024, 1024, 1024, 1),
+]
+#: Heads, queries, keys and width.
+ATTENTION = [(4, 8, 8, 32), (12, 128, 128, 64), (8, 1, 2048, 128), (4, 2048, 2048, 64)]
+#: Channels and the image's side, for a 3 × 3 window.
+CONVOLUTIONS = [(64, 56), (512, 7)]
+
+
+def replay(region: Callable[[], list[torch.Tensor]], expected: torch.Tensor) -> Callable[[], None]:
+    """``region`` recorded, once its first result has been checked."""
+    region.transparent = True
+    recording = CpuDriver().record(region, [], expected.device, None)
+    recording.replay()
+    torch.testing.assert_close(recording.outputs[0], expected, rtol=1e-4, atol=1e-3)
+    return recording.replay
+
+
+def product(rows: int, inputs: int, outputs: int, count: int) -> Steps:
+    """Each way to apply ``count`` linear layers."""
+    x, out, ours = torch.randn(rows, inputs), torch.empty(rows, outputs), Operators()
+    weights = [torch.randn(outputs, inputs) for _ in range(count)]
+    turned = [weight.T for weight in weights]
+    steps = {
+        "ours": replay(lambda: [ours.mm(x, w, out=out) for w in turned][-1:], x @ turned[-1]),
+        "torch": lambda: [torch.mm(x, w, out=out) for w in turned],
+    }
+    if torch.backends.mkldnn.is_available():
+        linear = torch.ops.mkldnn._linear_pointwise.default
+        packed = [torch.ops.mkldnn._reorder_linear_weight(weight, rows) for weight in weights]
+        steps["oneDNN"] = lambda: [linear(x, w, None, "none", [], "").shape for w in weights]
+        steps["packed"] = lambda: [linear(x, w, None, "none", [], "").shape for w in packed]
+    return steps
+
+
+def attention(heads: int, queries: int, keys: int, width: int) -> Steps:
+    """Both ways to attend."""
+    q, k, v = torch.randn(1, heads, queries, width), *torch.randn(2, 1, heads, keys, width)
+    plain = torch.nn.functional.scaled_dot_product_attention
+    ours = replay(lambda: Operators().attention(q, k, v), plain(q, k, v))
+    return {"ours": ours, "torch": lambda: plain(q, k, v)}
+
+
+def convolution(channels: int, side: int) -> Steps:
+    """Both ways to convolve."""
+    image = torch.randn(1, side, side, channels).permute(0, 3, 1, 2)
+    weight = torch.randn(channels, 3, 3, channels).permute(0, 3, 1, 2)
+    args = (image, weight, None, (1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+    ours = replay(lambda: [Operators().convolution(*args)], torch.convolution(*args))
+    return {"ours": ours, "torch": lambda: torch.convolution(*args)}
+
+
+def main() -> None:
+    """Print how many times faster our kernel is than each other one."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=0.5, help="per contestant and case")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    for make, cases in ((product, PRODUCTS), (attention, ATTENTION), (convolution, CONVOLUTIONS)):
+        for case in cases:
+            timings = interleave(make(*case), seconds=options.seconds)
+            ours = timings.pop("ours")
+            ratios = (f"{name} {speedup(ours, other)}" for name, other in timings.items())
+            print(f"{make.__name__}{case}: {ours.median * 1e3:.3f} ms; against", ", ".join(ratios))
+
+
+if __name__ == "__main__":
+    main()
