@@ -11,7 +11,8 @@ from torchquilt.views.document import Facts, Page, Section
 from torchquilt.views.schema import ReportData, checked
 from torchquilt.views.wording import counted
 
-_MAX_DEPTH = 3
+#: Of these, and of anything longer or deeper, only the count is shown. ``--json`` has it all.
+_COUNTED, _MAX_ITEMS, _MAX_DEPTH = ("members", "source"), 12, 3
 
 
 @dataclass
@@ -40,7 +41,7 @@ def _facts(name: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
         yield name, value
     elif isinstance(value, list) and not any(isinstance(item, dict | list) for item in value):
         yield name, ", ".join(map(str, value))
-    elif name in ("checksums", "members") or depth >= _MAX_DEPTH:
+    elif name in _COUNTED or len(value) > _MAX_ITEMS or depth > _MAX_DEPTH:
         yield name, counted(len(value), "item") if value else None
     else:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
