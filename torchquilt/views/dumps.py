@@ -39,10 +39,11 @@ class Dumper(Observer):
 
     def on_program(self, program: Program) -> None:
         with self._writing():
-            graph = program.name.partition(".")[0]
-            if graph not in self._traced and (traced := program.scope.traced.get(graph)):
-                self._traced.add(graph)
-                self._write(traced, "graph.py", listing.of_program(traced))
+            graph, scope = program.name.partition(".")[0], program.scope
+            for name, traced in {**scope.traced, **scope.blocks}.items():
+                if name.partition(".")[0] == graph and name not in self._traced:
+                    self._traced.add(name)
+                    self._write(traced, "graph.py", listing.of_program(traced))
             self._write(program, "graph.py", listing.of_program(program))
             for region in program.regions.values():
                 home = _file_name(region.name.rpartition(".")[2])

@@ -29,11 +29,14 @@ _ADVICE = (
     (r"generator of its own", "Use the default generator, and seed it with torch.manual_seed."),
     (r"^tracing failed", "Set the torchquilt logger to INFO to see the traceback."),
     (r"evicted", "Raise max_captures, or pad inputs to a few sizes with tq.Buckets."),
-    (r"keep changing|changed from \w+\[", "Pad inputs to a few sizes with tq.Buckets."),
+    (
+        r"keep changing|changed from \w+\[",
+        'Pad to a few sizes with tq.Buckets, or give generate() cache_implementation="static".',
+    ),
     (r"\bmoved$|keeps moving", "Update the tensor in place with copy_, or name it in copied=."),
     (r"still in use", "Run each backward before the next forward, or use torch.no_grad()."),
     (
-        r"\b(shape|size)\b.*expected",
+        r"expected (\w+)(\[[^]]*\])(?!.*got \1\2).*got \1\[",
         "After one change a size is dynamic. dynamic=True traces it so from the start.",
     ),
     (

@@ -65,6 +65,14 @@ def test_a_dump_holds_each_graph_around_each_pass_and_each_regions_code(tmp_path
         assert (home / "generated.py").read_text() == f"# code of {name}\n"
 
 
+def test_a_block_that_is_traced_once_is_dumped_once(tmp_path):
+    blocks = [torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()) for _ in range(3)]
+    model = torch.nn.Sequential(*blocks).requires_grad_(False)
+    tq.compile(model, [tq.ShareRepeats()], dump_dir=tmp_path)(torch.ones(2))
+    assert names(tmp_path / "graph_0") == [".written", "block0", "inf", "traced"]
+    assert (tmp_path / "graph_0/block0/graph.py").read_text().count("torch.tanh(") == 1
+
+
 def with_constant(x):
     return (x * torch.tensor([1.0, 2.0, float("inf")])).clamp(max=float("inf")).to("cpu").split(1)
 

@@ -88,6 +88,12 @@ def test_a_retrace_names_the_input_that_changed():
     assert "tokens" in what and "float64" in what and "g1" in what
 
 
+def test_only_a_change_of_shape_is_met_with_advice_on_dynamic_sizes():
+    for second, advised in ((torch.ones(5), True), (torch.ones(4).double(), False)):
+        fast = called(lambda x: x.sin(), torch.ones(4), second)
+        assert ("dynamic=True" in only(fast.explain(), "retrace")["advice"]) == advised
+
+
 def test_a_second_capture_names_the_input_that_changed():
     inputs = [torch.ones(size) for size in (4, 4, 6, 6)]
     fast = called(lambda tokens: tokens.sin(), *inputs, dynamic=True)
