@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import copyreg
 import functools
 import inspect
 import types
@@ -20,9 +21,13 @@ from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, Stats
+from torchquilt.runners.site import Site
 from torchquilt.transforms.pipeline import Pipeline
 
 if TYPE_CHECKING:
+    from torchquilt.artifact.archive import Target
+    from torchquilt.artifact.signatures import Signatures
+    from torchquilt.artifact.sources import TracedSource
     from torchquilt.views.report import Report
 
 _NO_MODEL: Any = object()
@@ -93,6 +98,36 @@ class Compiled(torch.nn.Module):
 
         return Report(self._scope, self.pipeline)
 
+    def save(self, path: Target, *, weights: bool = True) -> None:
+        """Write what has been compiled so far to a path or a binary file, for ``tq.load``.
+
+        With ``weights=False`` the file holds no model, and ``tq.load`` takes one as ``model=``.
+        """
+        from torchquilt.artifact.saving import save
+
+        save(self._entry, path, weights=bool(weights))
+
+    def guard_check(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Whether a compiled signature accepts this call, in the present modes. Runs nothing."""
+        return self._signatures.accepts(args, kwargs)
+
+    def disable_guard_check(self) -> None:
+        """Stop checking calls. A call that differs from its signature then gives a wrong result.
+
+        With several signatures, what tells them apart is still checked.
+        """
+        self._signatures.checking = False
+
+    def source_info(self) -> list[TracedSource]:
+        """The traced functions: ``module``, ``name``, ``file``, ``line``, ``checksum``."""
+        return self._signatures.sources()
+
+    @property
+    def _signatures(self) -> Signatures:
+        from torchquilt.artifact.signatures import Signatures
+
+        return Signatures.of(self._entry)
+
     @property
     def _scope(self) -> Scope:
         return self._entry.tracer.backend.scope
@@ -112,20 +147,36 @@ class Compiled(torch.nn.Module):
         return views.html(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from torchquilt.artifact.carrying import reduce_compiled
+
+        return reduce_compiled(self)
+
+    def __copy__(self) -> Compiled:
         tracer = self._entry.tracer
-        again = functools.partial(compile, dynamic=tracer.dynamic, fullgraph=tracer.fullgraph)
-        return again, (self.original, self.pipeline)
+        options: Any = {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph}
+        copied: Compiled = compile(copy.copy(self.original), self.pipeline, **options)
+        return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
-        again, args = self.__reduce_ex__(4)
-        copied: Compiled = again(*copy.deepcopy(args, memo))
-        return copied
+        from torchquilt.artifact.carrying import copy_compiled
+
+        return copy_compiled(self, memo)
 
 
 class _CompiledFunction(Compiled):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Bind as a function does, so that ``tq.compile`` can decorate a method."""
         return self if instance is None else types.MethodType(self, instance)
+
+
+def _reduce_site(site: Site) -> tuple[Any, ...]:
+    from torchquilt.artifact.carrying import reduce_callable
+
+    return reduce_callable(site)
+
+
+# A region's callable is pickled in the artifact's terms, which its own layer cannot import.
+copyreg.pickle(Site, _reduce_site)
 
 
 def wrap(tracer: Tracer) -> Compiled:

@@ -1,9 +1,11 @@
 """The way in: from a call's arguments to its traced code."""
 
+from __future__ import annotations
+
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +15,9 @@ from torchquilt.front.trace import Call, Frame
 from torchquilt.front.tracer import FrameHook, Tracer
 from torchquilt.guards.guards import MODEL, Locals
 from torchquilt.regions.scope import Trace
+
+if TYPE_CHECKING:
+    from torchquilt.artifact.signatures import Signatures
 
 
 def enter(quilt_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,8 +32,10 @@ class Entry:
         self.tracer = tracer
         #: The outermost frame's globals. Dynamo adds to them, so each model has its own.
         self.globals: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
-        #: Picks the frame for a call. Saved models put their own rules here.
+        #: Picks the frame for a call. It may spell the call's arguments another way.
         self.select: Callable[[types.CodeType, Locals], Frame | None] = tracer.find
+        #: The rules of a model that was loaded or compiled ahead of time.
+        self.signatures: Signatures | None = None
         self._hook = FrameHook(tracer)
         self._reported: set[types.CodeType] = set()
         dynamo.skip_code(enter.__code__)
@@ -43,7 +50,8 @@ class Entry:
             frame = self.select(enter.__code__, local)
             if frame is None or frame.broken:
                 return self._run_tracing(frame, local)
-            return types.FunctionType(frame.code, self.globals)(model, args, kwargs)
+            run = types.FunctionType(frame.code, self.globals)
+            return run(model, local["args"], local["kwargs"])
         finally:
             dynamo.set_eval_frame(outer_hook)
 
@@ -55,6 +63,11 @@ class Entry:
         local = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
         return Call(enter.__code__, self.globals, local)
 
+    def frame_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
+        """The outermost frame's version for these arguments, traced now if need be."""
+        with self._marked_dynamic(args, kwargs):
+            return self.tracer.frame_for(self.call(args, kwargs))
+
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
         self.tracer.backend.scope.fall_back("the model", reason)
@@ -65,8 +78,7 @@ class Entry:
         tracer, scope = self.tracer, self.tracer.backend.scope
         traces, skipped = scope.stats.traces, set(tracer.skipped)
         if frame is None:
-            with self._marked_dynamic(local["args"], local["kwargs"]):
-                frame = tracer.frame_for(Call(enter.__code__, self.globals, local))
+            frame = self.frame_for(local["args"], local["kwargs"])
         run = enter if frame is None else types.FunctionType(frame.code, self.globals)
         hooked = frame.broken if frame else enter.__code__ in tracer.skipped
         try:
@@ -82,8 +94,7 @@ class Entry:
             raise
         self._report_skipped()
         if scope.stats.traces != traces:
-            for transform in tracer.backend.pipeline:
-                transform.check_call(scope)
+            tracer.backend.pipeline.check_call(scope)
         return result
 
     def _report_skipped(self) -> None:
@@ -101,13 +112,12 @@ class Entry:
         """Mark the dimensions that passes want dynamic, and leave the tensors as they were."""
         given = {**dict(zip(parameter_names(self.tracer.model), args, strict=False)), **kwargs}
         before: list[tuple[torch.Tensor, dict[str, Any]]] = []
-        for transform in self.tracer.backend.pipeline:
-            for name, dims in transform.dynamic_dims().items():
-                if isinstance(tensor := given.get(name), torch.Tensor):
-                    before.append((tensor, dict(vars(tensor))))
-                    for dim in dims:
-                        if -tensor.ndim <= dim < tensor.ndim:
-                            dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+        for name, dims in self.tracer.backend.pipeline.dynamic_dims().items():
+            if isinstance(tensor := given.get(name), torch.Tensor):
+                before.append((tensor, dict(vars(tensor))))
+                for dim in dims:
+                    if -tensor.ndim <= dim < tensor.ndim:
+                        dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
         try:
             yield
         finally:

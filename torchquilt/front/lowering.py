@@ -1,20 +1,35 @@
 """From one torch-level graph, through autograd and the passes, to a callable."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
+from torchquilt.errors import GuardError
 from torchquilt.front.aliasing import Aliasing
 from torchquilt.front.inline import inline_blocks, lower_blocks
+from torchquilt.front.runtime import Boxed, Runtime, noting
 from torchquilt.front.unused import UnusedOutputs
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Direction, Program
+from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.regions.tidy import tidy
 from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.transform import Stage
+
+#: The key of a traced graph's ``meta`` that says that only its inputs were loaded.
+OUTLINE = "quilt_outline"
+
+
+class Unwrapped(NamedTuple):
+    """A program as it was before its WRAP passes, which is what a file holds."""
+
+    callables: dict[Region, RegionCallable | None]
+    passes: int
 
 
 class Lowering:
@@ -27,6 +42,10 @@ class Lowering:
         self.aliasing: Aliasing | None = None
         #: The correction for unused outputs; None unless several outputs have gradients.
         self.unused: UnusedOutputs | None = None
+        #: What autograd put around the compiled code.
+        self.runtime: Runtime | None = None
+        self.unwrapped: dict[Direction, Unwrapped] = {}
+        self._linked: dict[Direction, Boxed] = {}
         self._saved_outputs = 0
         self._mutated: list[bool] = []
 
@@ -48,18 +67,39 @@ class Lowering:
             ),
         ):
             lower_blocks(self.traced, self.pipeline)
-            compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
+            with noting(lambda runtime: setattr(self, "runtime", runtime)):
+                compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
+        if any(self._mutated):
+            # Where autograd has merged inputs or added some, its positions are not ours.
+            aligned = len(self._mutated) == len(inputs)
+            mutated = {i for i in range(len(inputs)) if not aligned or self._mutated[i]}
+            self.aliasing = Aliasing.of(inputs, mutated)
+        return self.enclose(compiled)
+
+    def enclose(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Put what stands outside autograd around ``compiled``."""
         if self.unused is not None:
             compiled = self.unused.around(compiled)
-        for transform in self.pipeline:
-            compiled = transform.enclose(self.traced, compiled)
-        if not any(self._mutated):
-            return compiled
-        # Where autograd has merged inputs or added some, its positions are not ours.
-        aligned = len(self._mutated) == len(inputs)
-        mutated = {i for i in range(len(inputs)) if not aligned or self._mutated[i]}
-        self.aliasing = Aliasing.of(inputs, mutated)
-        return _checked(compiled, self.aliasing, self.traced)
+        compiled = self.pipeline.enclose(self.traced, compiled)
+        return _checked(compiled, self.aliasing, self.traced) if self.aliasing else compiled
+
+    def compile_backward(self) -> None:
+        """Compile the backward now, if there is one and no gradient has asked for it yet."""
+        if self.runtime and "fwd" in self._linked and "bwd" not in self._linked:
+            with self.runtime.compiling_backward() as graph_module:
+                self._compile("bwd", copy.deepcopy(graph_module))
+
+    def finish(self, program: Program) -> Boxed:
+        """Run the WRAP passes on a compiled or loaded program, and link its regions."""
+        callables = {region: vars(region).get("callable") for region in program.regions.values()}
+        self.unwrapped[program.direction] = Unwrapped(callables, len(program.history))
+        self.pipeline.run_stages(program, Stage.WRAP)
+        program.scope.programs[program.name] = program
+        for observer in program.scope.observers:
+            observer.on_program(program)
+        run = self._linked[program.direction] = program.link()
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
 
     def _split(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
         forward, backward = autograd.min_cut(joint, inputs, **options)
@@ -71,6 +111,8 @@ class Lowering:
         return forward, backward
 
     def _compile(self, direction: Direction, graph_module: GraphModule) -> Callable[..., Any]:
+        if direction == "bwd" and direction in self._linked:
+            return self._linked[direction]
         scope, given = self.traced.scope, self.traced.placeholders
         if direction != "bwd":
             described = autograd.TracingContext.get().fw_metadata.input_info
@@ -83,18 +125,14 @@ class Lowering:
         program = Program(f"{self.traced.name}.{direction}", direction, graph_module, scope)
         program.saved_outputs = self._saved_outputs if direction == "fwd" else 0
         with dynamo.lazy_graph_modules(False):
-            program = self.pipeline.apply(program)
-        if direction == "bwd":
-            forward = scope.programs[f"{self.traced.name}.fwd"]
-            _pair(forward, program)
-            if self.unused is not None:
-                self.unused.learn(forward.graph_module.graph, program.graph_module.graph)
-        scope.programs[program.name] = program
-        for observer in scope.observers:
-            observer.on_program(program)
-        run = program.link()
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+            self.pipeline.cut(self.pipeline.run_stages(program, Stage.PARTITION))
+            self.pipeline.run_stages(program, Stage.COMPILE)
+            if direction == "bwd":
+                forward = scope.programs[f"{self.traced.name}.fwd"]
+                _pair(forward, program)
+                if self.unused is not None:
+                    self.unused.learn(forward.graph_module.graph, program.graph_module.graph)
+            return self.finish(program)
 
 
 def _checked(
@@ -104,6 +142,8 @@ def _checked(
         if aliasing.holds(inputs):
             return compiled(*inputs)
         reason = "an input that it changes in place overlaps another, unlike when it was traced"
+        if traced.graph_module.meta.get(OUTLINE):
+            raise GuardError(f"{traced.name} cannot run: {reason}. Pass a clone of that input.")
         traced.scope.fall_back(traced.name, reason)
         return traced.graph_module(*inputs)
 

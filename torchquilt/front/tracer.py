@@ -40,6 +40,8 @@ class Tracer:
         self.skipped: dict[types.CodeType, tuple[str, SourceLine | None]] = {}
         #: Asked before anything is traced. It may raise, or return a frame from elsewhere.
         self.on_miss: Callable[[Call], Frame | None] | None = None
+        #: Whether nothing more may be traced. What ``on_miss`` lets pass then runs as Python.
+        self.sealed = False
         self._sizes_seen: Any = None
         backend.scope.parameters = tuple(parameter_names(model, keywords=True))
         backend.scope.on_close(self._uninstall)
@@ -64,7 +66,7 @@ class Tracer:
                 return None  # equal code in another module
             if frame is None and self.on_miss is not None:
                 frame = self.on_miss(call)
-            if frame is None and call.code not in self.skipped:
+            if frame is None and call.code not in self.skipped and not self.sealed:
                 frame = self._trace_or_give_up(call)
             return frame
 

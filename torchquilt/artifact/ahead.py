@@ -1,0 +1,178 @@
+"""Compile several signatures before the first real call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchquilt.artifact.model import module_in
+from torchquilt.artifact.signatures import OnMiss, Signatures, is_strict
+from torchquilt.artifact.state import random_state_kept, state_kept
+from torchquilt.errors import QuiltError
+from torchquilt.front.backend import DumpDir
+from torchquilt.front.compiled import Compiled, compile
+from torchquilt.front.entry import Entry, enter
+from torchquilt.front.trace import Frame
+from torchquilt.plugins import registry
+from torchquilt.regions.port import ORIGIN, Origin
+from torchquilt.runners.session import Session
+
+_MODES = ("train", "eval")
+_CONTEXTS = {
+    "no_grad": torch.no_grad,
+    "enable_grad": torch.enable_grad,
+    "inference_mode": torch.inference_mode,
+}
+#: A first call may set attributes that the second reads, so that each needs its own trace.
+_MAX_RUNS = 3
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Example:
+    """One call to compile.
+
+    Args:
+        args: the positional arguments. A lone tensor is one argument.
+        kwargs: the keyword arguments.
+        contexts: what the call runs under: context managers such as ``torch.no_grad()`` and
+            ``torch.autocast("cpu")``, functions that make one, and ``"train"`` or ``"eval"``.
+    """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    contexts: tuple[Any, ...]
+
+    def __init__(
+        self,
+        args: Sequence[Any] | torch.Tensor = (),
+        kwargs: Mapping[str, Any] | None = None,
+        contexts: Any = (),
+    ) -> None:
+        args = (args,) if isinstance(args, torch.Tensor) else args or ()
+        if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+            raise QuiltError(
+                "An Example takes a tuple of arguments, then a dict of keyword arguments: "
+                'tq.Example((x,), {"mask": mask}, [torch.no_grad()]).'
+            )
+        contexts = (
+            contexts if isinstance(contexts, tuple | list) else [contexts] * (contexts is not None)
+        )
+        for each in contexts:
+            named = isinstance(each, str) and each in (*_MODES, *_CONTEXTS)
+            if not (named or callable(each) or hasattr(each, "__enter__")):
+                raise QuiltError(
+                    f"{each!r} is not a context. Give a context manager such as torch.no_grad(), "
+                    f"or one of {', '.join(map(repr, (*_MODES, *_CONTEXTS)))}."
+                )
+        vars(self).update(args=tuple(args), kwargs=dict(kwargs or {}), contexts=tuple(contexts))
+
+
+def aot_compile(
+    model: Callable[..., Any],
+    examples: Iterable[Example | tuple[Any, ...] | dict[str, Any] | torch.Tensor] | Example,
+    transforms: registry.Transforms = None,
+    *,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    dump_dir: DumpDir = None,
+    on_miss: OnMiss = "raise",
+) -> Compiled:
+    """Compile a signature for each example, with its backward if it needs gradients.
+
+    Each example is run, and weights, buffers, arguments and random state are then put back.
+
+    Args:
+        model, transforms, fullgraph, dump_dir: as for ``tq.compile``.
+        examples: ``Example`` objects. A tuple, a dict or a tensor stands for one with no contexts.
+        dynamic: True traces all sizes as dynamic. Otherwise only marked ones are.
+        on_miss: for a call that no signature accepts, ``"raise"`` a ``GuardError``, or
+            ``"compile"`` it.
+    """
+    strict, listed = is_strict(on_miss), _examples(examples)
+    compiled = compile(model, transforms, dynamic=dynamic, fullgraph=fullgraph, dump_dir=dump_dir)
+    entry, module = compiled._entry, module_in(compiled.original)
+    if module is not None and any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise QuiltError("The model has lazy weights. Call it once, then compile it ahead of time.")
+    tracer, rules = entry.tracer, Signatures.of(entry)
+    tracer.dynamic = bool(dynamic)
+    for number, example in enumerate(listed):
+        try:
+            with random_state_kept(), _entered(example, module):
+                for _ in range(_MAX_RUNS):
+                    _run(entry, example)
+                    if rules.accepts(example.args, example.kwargs):
+                        break
+        except Exception as error:
+            error.add_note(f"This happened in example {number} of tq.aot_compile.")
+            raise
+    with random_state_kept():
+        for lowering in tracer.backend.lowerings.values():
+            lowering.compile_backward()
+    tracer.backend.pipeline.check_call(compiled._scope)
+    if session := compiled._scope.state.get(Session):
+        session.clear()
+    tracer.dynamic, tracer.sealed = dynamic, strict
+    return compiled
+
+
+def _examples(examples: Any) -> list[Example]:
+    examples = [examples] if isinstance(examples, Example) else examples
+    is_list = isinstance(examples, Iterable) and not isinstance(examples, torch.Tensor | Mapping)
+    if not is_list or not (examples := list(examples)):
+        raise QuiltError("tq.aot_compile needs a list of examples, such as [tq.Example((x,))].")
+    return [
+        each
+        if isinstance(each, Example)
+        else Example((), each)
+        if isinstance(each, Mapping)
+        else Example(each)
+        for each in examples
+    ]
+
+
+@contextlib.contextmanager
+def _entered(example: Example, module: torch.nn.Module | None) -> Iterator[None]:
+    modes = [(each, each.training) for each in module.modules()] if module is not None else []
+    try:
+        with contextlib.ExitStack() as stack:
+            for context in example.contexts:
+                if context in _MODES and module is None:
+                    raise QuiltError(f"The context {context!r} needs a module, not a function.")
+                if context in _MODES:
+                    context = getattr(module, context)
+                elif isinstance(context, str):
+                    context = _CONTEXTS[context]
+                made = context if hasattr(type(context), "__enter__") else context()
+                if not isinstance(made, torch.nn.Module):  # model.train and model.eval return one
+                    stack.enter_context(made)
+            yield
+    finally:
+        for each, training in modes:
+            each.training = training
+
+
+def _run(entry: Entry, example: Example) -> None:
+    """Trace first: that runs nothing, and shows whether the weights need a spare copy."""
+    local = entry.call(example.args, example.kwargs).locals
+    frame = entry.select(enter.__code__, local) or entry.frame_for(example.args, example.kwargs)
+    given = example.args, example.kwargs
+    with state_kept(entry.tracer.model, given, parameters=_may_write_weights(entry, frame)):
+        if frame is None:  # so that the call that fails is what marks the model as untraceable
+            entry.tracer.skipped.pop(enter.__code__, None)
+        entry(*given)
+
+
+def _may_write_weights(entry: Entry, frame: Frame | None) -> bool:
+    if frame is None or frame.broken:
+        return True
+    for name in frame.graphs.values():
+        lowering = entry.tracer.backend.lowerings[name]
+        inputs = lowering.traced.placeholders
+        written = lowering.aliasing.mutated if lowering.aliasing else ()
+        if any(inputs[i].meta.get(ORIGIN) is Origin.PARAMETER for i in written):
+            return True
+    return False

@@ -1,0 +1,99 @@
+"""Take what was compiled along when a model, or one region's callable, is pickled or copied.
+
+Pickles name the ``rebuild_`` functions, so they keep their names and arguments.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import sys
+from typing import Any
+
+from torchquilt.artifact import libraries
+from torchquilt.artifact.loading import restore
+from torchquilt.artifact.lowerings import load_native, native_data
+from torchquilt.artifact.model import module_in, pickled, unpickled
+from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.programs import AGAIN, lone_region_data, program_from
+from torchquilt.artifact.saving import write
+from torchquilt.artifact.values import Decoder, Encoder, Table
+from torchquilt.errors import ArtifactError
+from torchquilt.front.backend import Backend
+from torchquilt.front.compiled import Compiled, compile
+from torchquilt.regions.scope import log
+from torchquilt.runners.session import Session
+from torchquilt.runners.site import Site
+from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.transform import Stage
+
+
+def reduce_compiled(compiled: Compiled) -> tuple[Any, ...]:
+    """What ``__reduce_ex__`` returns. A module goes through the caller's pickler, as any would."""
+    model = compiled.original
+    if module_in(model) is None:
+        data, tensors, script = pickled(model)
+        model = (data, tensors.by_key, script)
+    return rebuild_compiled, (model, compiled.pipeline, _carried(compiled))
+
+
+def copy_compiled(compiled: Compiled, memo: dict[int, Any]) -> Compiled:
+    """A deep copy, which has its own weights and its own captures."""
+    model, pipeline = copy.deepcopy((compiled.original, compiled.pipeline), memo)
+    return rebuild_compiled(model, pipeline, _carried(compiled))
+
+
+def _carried(compiled: Compiled) -> dict[str, Any]:
+    """A copy can always trace again, so it takes compiled code only with all of its guards."""
+    entry, file = compiled._entry, io.BytesIO()
+    tracer, code = entry.tracer, None
+    if tracer.frames:
+        try:
+            manifest = write(entry, file, weights=False)
+        except ArtifactError as error:
+            log.info("a copy of the model will be traced again: %s", error)
+        else:
+            code = None if manifest["unstored_guards"] else file.getvalue()
+    options = {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph}
+    return {"options": options, "artifact": code, "sealed": tracer.sealed}
+
+
+def rebuild_compiled(model: Any, pipeline: Pipeline, carried: dict[str, Any]) -> Compiled:
+    """Undoes ``reduce_compiled``."""
+    script = sys.modules[MAIN]
+    if isinstance(model, tuple):
+        data, tensors, needs = model
+        model, script = unpickled(data, tensors, needs)
+    libraries.register(module_in(model))
+    if carried["artifact"] is not None:
+        try:
+            compiled, reason = restore(
+                carried["artifact"], model, strict=False, pipeline=pipeline, script=script
+            )
+        except ArtifactError as error:
+            reason = str(error)
+        if reason is None:
+            compiled._entry.tracer.sealed = carried["sealed"]
+            return compiled
+        log.info("a copy of the model will be traced again: %s", reason)
+    again: Compiled = compile(model, pipeline, **carried["options"])
+    return again
+
+
+def reduce_callable(site: Site) -> tuple[Any, ...]:
+    """A region's callable as its graph, its code and its runner. It captures again by itself."""
+    scope, encode, code = site.session.scope, Encoder(), Table()
+    program = lone_region_data(site.region, site.__wrapped__, encode, code)
+    compilers = [each for each in scope.state.get("pipeline", ()) if each.stage is Stage.COMPILE]
+    again = program["regions"][0]["callable"] == AGAIN
+    pipeline = Pipeline([*compilers * again, site.session.runner])
+    return rebuild_callable, (program, native_data(code, scope), encode.tensors.by_key, pipeline)
+
+
+def rebuild_callable(data: Any, native: Any, tensors: Any, pipeline: Pipeline) -> Any:
+    """Undoes ``reduce_callable``."""
+    decode, scope = Decoder(tensors, sys.modules[MAIN]), Backend(pipeline).scope
+    program = program_from(data, decode, load_native(native), scope, pipeline)
+    scope.programs[program.name] = pipeline.run_stages(program, Stage.WRAP)
+    scope.state[Session].names_checked = True  # static= may name inputs of other regions
+    return program.steps[0].callable

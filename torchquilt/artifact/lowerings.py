@@ -1,0 +1,162 @@
+"""A compiled model's graphs as JSON, and back to the callables that its bytecode names."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchquilt._compat import core, saving
+from torchquilt.artifact import programs
+from torchquilt.artifact.graphs import graph_data, graph_from
+from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
+from torchquilt.errors import ArtifactError
+from torchquilt.front.aliasing import Aliasing
+from torchquilt.front.backend import Backend
+from torchquilt.front.lowering import OUTLINE, Lowering
+from torchquilt.front.runtime import Runtime
+from torchquilt.front.unused import UnusedOutputs
+from torchquilt.regions.scope import Scope, Trace, log
+from torchquilt.regions.source import SourceLine
+from torchquilt.runners.cpu import library
+from torchquilt.runners.session import Session
+from torchquilt.transforms.inductor import CompiledRegion
+from torchquilt.transforms.transform import Transform
+
+_ENCLOSE = "quilt_enclose"
+
+
+class Retrace(Exception):
+    """A graph cannot be stored, but the model can, to be traced again when it is loaded."""
+
+
+def lowerings_data(backend: Backend, encode: Encoder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The graphs, and their native code."""
+    scope, code = backend.scope, Table()
+    graphs = {}
+    for name, lowering in backend.lowerings.items():
+        try:
+            graphs[name] = _lowering_data(lowering, encode, code)
+        except Unstorable as error:
+            raise ArtifactError(f"The graph {name} cannot be saved: {error}.") from error
+    data = {
+        "graphs": graphs,
+        "order": list(scope.programs),
+        "blocks": {name: programs.history_data(b.history) for name, b in scope.blocks.items()},
+        "traces": list(map(dataclasses.astuple, scope.traces)),
+    }
+    return data, native_data(code, scope)
+
+
+def native_data(code: Table, scope: Scope) -> dict[str, Any]:
+    """The regions' machine code, and the library that replays on the CPU."""
+    ports = (port for region in scope.regions() for port in (*region.inputs, *region.outputs))
+    on_cpu = Session in scope.state and any(port.device == torch.device("cpu") for port in ports)
+    replay = library.export_library() if on_cpu else None
+    stored = replay and {"name": replay[0], "library": base64.b64encode(replay[1]).decode()}
+    return {"regions": code.entries, "replay": stored}
+
+
+def load_native(native: dict[str, Any]) -> list[CompiledRegion]:
+    """Load what ``native_data`` gave, and return the regions' code."""
+    code = list(map(CompiledRegion.from_data, native["regions"]))
+    if replay := native["replay"]:
+        library.install_library(replay["name"], base64.b64decode(replay["library"]))
+    return code
+
+
+def defining_modules(encode: Encoder) -> Iterator[str]:
+    """The modules to import so that the custom ops in the graphs exist."""
+    for value in encode.named.values():
+        if isinstance(value, core.OpOverload) and (op := saving.CUSTOM_OPS.get(value.name())):
+            yield op._init_fn.__module__
+
+
+def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str, Any]:
+    traced, runtime = lowering.traced, lowering.runtime
+    values = [node.meta.get("example_value") for node in traced.placeholders]
+    if any(hasattr(value, "__tensor_flatten__") for value in values):
+        raise Retrace(f"{traced.name} takes a tensor subclass")
+    if runtime is None or runtime.arguments["aot_config"].num_params_buffers:
+        raise Retrace(f"{traced.name} holds weights of its own")
+    stored = []
+    for direction, unwrapped in lowering.unwrapped.items():
+        program = traced.scope.programs[f"{traced.name}.{direction}"]
+        if any(record.diff for record in program.history[unwrapped.passes :]):
+            raise Retrace(f"a WRAP pass edited {program.name}")
+        stored.append(programs.program_data(program, unwrapped, encode, code))
+        for region in stored[-1]["regions"]:
+            # A compiler adds guards on dynamic sizes, and only a trace can collect those.
+            if region["callable"] == programs.AGAIN and region["is_dynamic"]:
+                raise Retrace(f"the code of {region['name']} cannot be stored")
+    aliasing, unused = lowering.aliasing, lowering.unused
+    return {
+        **_traced_data(lowering, encode),
+        "history": programs.history_data(traced.history),
+        "enclose": traced.graph_module.meta.get(_ENCLOSE, {}),
+        "programs": stored,
+        "autograd": [runtime.maker, encode.pickled(runtime.arguments), runtime.autocast],
+        "aliasing": aliasing and [aliasing.tensors, sorted(aliasing.mutated), aliasing.overlaps],
+        "unused": unused and list(unused.needs.items()),
+    }
+
+
+def _traced_data(lowering: Lowering, encode: Encoder) -> dict[str, Any]:
+    """The torch-level graph where something reads or runs it; otherwise its inputs alone."""
+    traced = lowering.traced
+    encloses = any(type(each).enclose is not Transform.enclose for each in lowering.pipeline)
+    if (encloses or lowering.aliasing) and not traced.graph_module.meta.get(OUTLINE):
+        try:
+            return {"traced": graph_data(traced.graph_module, encode), "whole": True}
+        except Unstorable as error:
+            log.info("only the inputs of %s are saved: %s", traced.name, error)
+    return {
+        "traced": graph_data(traced.graph_module, encode, (traced.placeholders, (), ())),
+        "whole": False,
+    }
+
+
+def load_lowerings(
+    data: dict[str, Any], native: dict[str, Any], decode: Decoder, backend: Backend
+) -> dict[str, Callable[..., Any]]:
+    """Fill ``backend``'s scope, and return the callable of each graph."""
+    scope, code = backend.scope, load_native(native)
+    runs = {name: _load(name, each, decode, code, backend) for name, each in data["graphs"].items()}
+    scope.programs = {
+        name: scope.programs[name] for name in data["order"] if name in scope.programs
+    }
+    for name, history in data["blocks"].items():
+        scope.blocks[name] = programs.bare_program(name, None, scope)
+        scope.blocks[name].history = programs.history_from(history)
+    scope.traces += [Trace(*rest, line and SourceLine(*line)) for *rest, line in data["traces"]]
+    return runs
+
+
+def _load(
+    name: str, data: dict[str, Any], decode: Decoder, code: list[CompiledRegion], backend: Backend
+) -> Callable[..., Any]:
+    scope, pipeline = backend.scope, backend.pipeline
+    owner = graph_from(data["traced"], decode)
+    owner.meta.update({_ENCLOSE: data["enclose"], OUTLINE: not data["whole"]})
+    for node in owner.graph.nodes:
+        node.meta["example_value"] = node.meta.pop("val", None)
+    traced = scope.traced[name] = programs.bare_program(name, owner, scope)
+    traced.history = programs.history_from(data["history"])
+    lowering = backend.lowerings[name] = Lowering(traced, pipeline)
+    if data["aliasing"]:
+        tensors, mutated, overlaps = data["aliasing"]
+        lowering.aliasing = Aliasing(tensors, set(mutated), list(map(tuple, overlaps)))
+    if data["unused"] is not None:
+        lowering.unused = UnusedOutputs(dict(data["unused"]))
+    maker, arguments, autocast = data["autograd"]
+    lowering.runtime = Runtime(maker, decode.unpickled(arguments), autocast)
+    forward, *backward = (
+        lowering.finish(programs.program_from(each, decode, code, scope, pipeline))
+        for each in data["programs"]
+    )
+    run = lowering.enclose(lowering.runtime.around(forward, backward[0] if backward else None))
+    hidden: Callable[..., Any] = torch.compiler.disable(lambda *inputs: run(*inputs))
+    return hidden

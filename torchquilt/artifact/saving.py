@@ -1,0 +1,86 @@
+"""Write a compiled model to an artifact."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torchquilt._compat import dynamo
+from torchquilt.artifact import archive, model
+from torchquilt.artifact.frames import frames_data
+from torchquilt.artifact.lowerings import Retrace, defining_modules, lowerings_data
+from torchquilt.artifact.machine import describe_machine
+from torchquilt.artifact.passes import passes_data
+from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.signatures import Signatures
+from torchquilt.artifact.values import Encoder
+from torchquilt.errors import QuiltWarning
+from torchquilt.front.entry import Entry
+
+OUTLINE, PASSES = "model.json", "passes.json"
+GRAPHS, FRAMES, NATIVE = "graphs.json", "frames.json", "native.json"
+
+
+def save(entry: Entry, target: archive.Target, *, weights: bool) -> None:
+    """Write what ``entry`` has compiled so far, and warn of what the file lacks."""
+    manifest = write(entry, target, weights=weights)
+    if manifest["retrace"]:
+        message = f"This model will be traced again when it is loaded: {manifest['retrace']}."
+        warnings.warn(message, QuiltWarning, stacklevel=3)
+    if unstored := manifest["unstored_guards"]:
+        warnings.warn(
+            "These guards cannot be stored in full, so a loaded model may not notice a change in "
+            f"them: {'; '.join(unstored)}. The manifest lists them as unstored_guards.",
+            QuiltWarning,
+            stacklevel=3,
+        )
+
+
+def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, Any]:
+    """Write the artifact, and return the fields of its manifest."""
+    from torchquilt.views.report import Report
+
+    tracer, rules = entry.tracer, Signatures.of(entry)
+    backend, encode = tracer.backend, Encoder()
+    members: dict[str, Any] = {}
+    unstored: list[str] = []
+    retrace = None
+    with dynamo.convert_frame.compile_lock:
+        for lowering in backend.lowerings.values():
+            lowering.compile_backward()
+        transforms, unnamed = passes_data(backend.pipeline, encode)
+        try:
+            members[GRAPHS], members[NATIVE] = lowerings_data(backend, encode)
+            members[FRAMES], unstored = frames_data(entry, encode)
+        except Retrace as reason:
+            retrace = str(reason)
+        signatures, sources = list(map(rules.describe, rules.frames)), rules.sources()
+    pickle, tensors, script = model.pickled(tracer.model) if weights else (b"", None, None)
+    members[OUTLINE] = {"outline": model.outline(tracer.model), "script": script}
+    members[PASSES] = {"unnamed": unnamed, "imports": sorted({*defining_modules(encode)} - {MAIN})}
+    members[archive.REPORT] = Report(backend.scope, backend.pipeline).to_dict()
+    ports = (
+        port for region in backend.scope.regions() for port in (*region.inputs, *region.outputs)
+    )
+    kind = "function" if model.module_in(tracer.model) is None else "module"
+    manifest = {
+        **describe_machine(),
+        "devices": sorted({str(port.device) for port in ports if port.device}),
+        "model": {"kind": kind, "name": model.name_of_model(tracer.model), "weights": weights},
+        "options": {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph},
+        "transforms": transforms,
+        "signatures": signatures,
+        "unstored_guards": list(dict.fromkeys([*rules.unstored, *unstored])),
+        "retrace": retrace,
+        "source": [source._asdict() for source in sources],
+    }
+    with archive.writing(target) as writer:
+        for name, data in members.items():
+            writer.add_json(name, data)
+        if encode.tensors:
+            writer.add(archive.CONSTANTS, encode.tensors.pieces())
+        if tensors is not None:
+            writer.add(archive.MODEL, [pickle])
+            writer.add(archive.WEIGHTS, tensors.pieces())
+        writer.add_manifest(manifest)
+    return manifest

@@ -1,0 +1,255 @@
+"""Send a call to the signature that accepts it, and say why when none does."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+
+from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.sources import TracedSource, traced_sources
+from torchquilt.artifact.spelling import ARGS, KWARGS, Spelling, respell, signature_of
+from torchquilt.errors import GuardError, QuiltError
+from torchquilt.front.entry import Entry, enter
+from torchquilt.front.names import Names
+from torchquilt.front.trace import Call, Frame
+from torchquilt.front.tracer import Tracer
+from torchquilt.guards.guards import MODEL, Guards, Locals, first_failure
+from torchquilt.guards.paths import LOCALS, Values, expression
+from torchquilt.regions.canonical import code_digest
+
+OnMiss = Literal["raise", "compile"]
+_OUTERMOST = enter.__code__
+_TRAINING = (LOCALS, f"{{0}}[{MODEL!r}]", "{0}.training")
+
+
+def is_strict(on_miss: OnMiss) -> bool:
+    """Whether the user's ``on_miss`` forbids tracing."""
+    if on_miss not in ("raise", "compile"):
+        raise QuiltError(f'on_miss={on_miss!r} is not understood. Use "raise" or "compile".')
+    return on_miss == "raise"
+
+
+class Signatures:
+    """The rules by which one model's calls find their traced code."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        #: What a file said of the source, and of the guards that it lacks.
+        self.loaded_sources: list[TracedSource] = []
+        self.unstored: list[str] = []
+        #: Stands for the ``__main__`` that the model came from.
+        self.script = sys.modules[MAIN]
+        #: Whether a call's guards are checked.
+        self.checking = True
+        self._signature = signature_of(tracer.model)
+        self._spellings: dict[Frame, Spelling | None] = {}
+        self._choosers: dict[Frame, Guards] = {}
+        self._running = threading.local()
+
+    @classmethod
+    def of(cls, entry: Entry) -> Signatures:
+        """``entry``'s rules. They are in force from the first time that they are asked for."""
+        if entry.signatures is None:
+            entry.signatures = rules = cls(entry.tracer)
+            entry.select, entry.tracer.on_miss = rules.select, rules.miss
+        return entry.signatures
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The signatures, in the order of their graphs."""
+        frames = reversed(self.tracer.frames.get(_OUTERMOST, ()))
+        return sorted(frames, key=lambda f: min((int(g[1:]) for g in f.graphs.values()), default=0))
+
+    def select(self, code: types.CodeType, local: Locals) -> Frame | None:
+        """The signature for a call. ``local`` gets its arguments as that signature spells them."""
+        frame = self.tracer.find(code, local) if self.checking else self._unchecked(local)
+        if frame is None:
+            for each in self.tracer.frames.get(code, ()):
+                if (again := self._respelled(each, local)) is not local and each.guards.holds(
+                    again
+                ):
+                    local.update(again)
+                    frame = each
+                    break
+        if frame is None or frame.broken:
+            given = (*local["args"], *local["kwargs"].values())
+            self._running.tensors = {id(each) for each in given if isinstance(each, torch.Tensor)}
+        return frame
+
+    def miss(self, call: Call) -> Frame | None:
+        """Serve a function whose lines have moved, or refuse the call if nothing may be traced."""
+        tracer = self.tracer
+        if call.code not in tracer.frames and self._adopt(call):
+            frame = tracer.find(call.code, call.locals)
+            if frame is not None or call.code in tracer.skipped:
+                return frame
+        if not tracer.sealed:
+            return None
+        frames = tracer.frames.get(call.code, ())
+        if call.code == _OUTERMOST or (frames and self._is_start(call)):
+            raise self._refusal(call)
+        # Part of the call has run, so an error now would leave it half done.
+        what = tracer.refusal(frames[0], call).partition(": expected")[0] if frames else None
+        reason = f"{what} is not what was compiled" if what else "no example reached it"
+        tracer.backend.scope.fall_back(call.code.co_qualname, f"it runs as Python: {reason}")
+        return None
+
+    def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a signature's guards hold. Behind a graph break, only the first are checked."""
+        given = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
+        for frame in self.frames:
+            for local in (given, self._respelled(frame, given)):
+                if frame.guards.holds(local) and (not frame.broken or self._starts_well(local)):
+                    return True
+        return _OUTERMOST in self.tracer.skipped and self._starts_well(given)
+
+    def sources(self) -> list[TracedSource]:
+        """The functions that were traced, here or before the model was saved."""
+        frames = (frame for versions in self.tracer.frames.values() for frame in versions)
+        fresh = traced_sources((code for f in frames for code in f.traced_code), self.script)
+        return list(dict.fromkeys([*self.loaded_sources, *fresh]))
+
+    def describe(self, frame: Frame) -> dict[str, Any]:
+        """What a signature takes, for people."""
+        names = Names.of_call(self.tracer.model, {MODEL: None})
+        settings = frame.guards.ambient.expected
+        inputs = {
+            names(expression(path)): repr(expected)
+            for path, kind, expected in frame.guards.guards
+            if path[:2] in (ARGS, KWARGS)
+            and (kind == "tensor" or (kind, len(path)) == ("equals", 3))
+        }
+        return {
+            "inputs": inputs,
+            "grad_mode": settings.get("grad_mode"),
+            "autocast": {
+                k: v for k, v in settings.items() if k.endswith(" autocast") and v != "False"
+            },
+            "training": next(
+                (g.expected for g in frame.guards.guards if g.path == _TRAINING), None
+            ),
+            "graphs": list(frame.graphs.values()),
+            "graph_break": str(frame.broken[1]) if frame.broken else None,
+        }
+
+    def _respelled(self, frame: Frame, local: Locals) -> Locals:
+        if frame not in self._spellings:
+            self._spellings[frame] = Spelling.of(frame.guards)
+        spelling, args, kwargs = self._spellings[frame], local["args"], local["kwargs"]
+        if spelling is None or self._signature is None or spelling == (len(args), tuple(kwargs)):
+            return local
+        # A hook can tell the spellings apart.
+        hooks = ("_forward_pre_hooks", "_forward_hooks")
+        if len(args) != spelling.count and any(getattr(self.tracer.model, h, None) for h in hooks):
+            return local
+        again = respell(self._signature, (args, kwargs), spelling)
+        return local if again is None else {**local, "args": again[0], "kwargs": again[1]}
+
+    def _unchecked(self, local: Locals) -> Frame | None:
+        """The only signature; or, of several, the one whose arguments and modes fit."""
+        frames = self.tracer.frames.get(_OUTERMOST, ())
+        for frame in frames:
+            again = self._respelled(frame, local)
+            if len(frames) == 1 or self._chooser(frame).holds(again):
+                local.update(again)
+                return frame
+        return None
+
+    def _chooser(self, frame: Frame) -> Guards:
+        if frame not in self._choosers:
+            # Whatever tells two signatures apart must still be read.
+            texts = [set(map(repr, each.guards.guards)) for each in self.frames]
+            common = set.intersection(*texts)
+            kept = [
+                g
+                for g in frame.guards.guards
+                if g.path[:2] in (ARGS, KWARGS) or repr(g) not in common
+            ]
+            self._choosers[frame] = dataclasses.replace(frame.guards, guards=kept, distinct=())
+        return self._choosers[frame]
+
+    def _adopt(self, call: Call) -> bool:
+        """File under ``call.code`` what was stored for the same code at other lines."""
+        tracer, code = self.tracer, call.code
+
+        def is_same(other: types.CodeType) -> bool:
+            return other.co_qualname == code.co_qualname and code_digest(other) == code_digest(code)
+
+        for other in filter(is_same, list(tracer.skipped)):
+            tracer.skipped[code] = tracer.skipped[other]
+            return True
+        for other in filter(is_same, list(tracer.frames)):
+            if tracer.frames[other][0].globals is call.globals:
+                for frame in reversed(tracer.frames.pop(other)):
+                    frame.original = code
+                    tracer.add(frame)
+                return True
+        return False
+
+    def _is_start(self, call: Call) -> bool:
+        """Whether ``call`` is the model's own function, or is handed the model's arguments."""
+        if any(call.code == function.__code__ for function in self._functions()):
+            return True
+        given = getattr(self._running, "tensors", ())
+        is_continuation = "resume_in_" in call.code.co_name
+        return not is_continuation and any(id(value) in given for value in call.locals.values())
+
+    def _functions(self) -> Iterator[types.FunctionType]:
+        """The model's function and those that it wraps."""
+        model = self.tracer.model
+        function = model.forward if isinstance(model, torch.nn.Module) else model
+        function = getattr(function, "__func__", function)
+        while isinstance(function, types.FunctionType):
+            yield function
+            function = getattr(function, "__wrapped__", None)
+
+    def _starts_well(self, local: Locals) -> bool:
+        """Whether the frames of the model's own functions accept these arguments."""
+        model = self.tracer.model
+        owner = [model] if isinstance(model, torch.nn.Module) else []
+        owner = [model.__self__] if inspect.ismethod(model) else owner
+        for depth, function in enumerate(self._functions()):
+            try:
+                signature = inspect.signature(function, follow_wrapped=False)
+                bound = signature.bind(*owner, *local["args"], **local["kwargs"])
+            except TypeError:
+                return False
+            given = {k: v for k, v in bound.arguments.items() if isinstance(v, torch.Tensor)}
+            bound.apply_defaults()
+            inner = {**inspect.getclosurevars(function).nonlocals, **bound.arguments}
+            frames = self.tracer.frames.get(function.__code__, ())
+            # A wrapper may change the other arguments on the way in.
+            fits = (_fits(f, given) if depth else f.guards.holds(inner) for f in frames)
+            if frames and not any(fits):
+                return False
+        return True
+
+    def _refusal(self, call: Call) -> GuardError:
+        lines = []
+        outermost = call.code == _OUTERMOST
+        for number, frame in enumerate(self.frames if outermost else self.tracer.frames[call.code]):
+            local, takes = call.locals, call.code.co_qualname
+            if outermost:
+                local, inputs = self._respelled(frame, local), self.describe(frame)["inputs"]
+                takes = "; ".join(f"{k}: {v.partition(' on ')[0]}" for k, v in inputs.items())
+            why = self.tracer.refusal(frame, call._replace(locals=local))
+            lines.append(f"\n  signature {number} ({takes}): {why}")
+        return GuardError(
+            f"No compiled signature accepts this call.{''.join(lines) or ' There are none.'}\n"
+            'Compile it ahead too, or pass on_miss="compile" to tq.load or tq.aot_compile.'
+        )
+
+
+def _fits(frame: Frame, tensors: Locals) -> bool:
+    paths = {(LOCALS, f"{{0}}[{name!r}]") for name in tensors}
+    guards = [
+        guard for guard in frame.guards.guards if guard.path in paths and guard.kind != "same"
+    ]
+    return first_failure(guards, Values({LOCALS: tensors})) is None

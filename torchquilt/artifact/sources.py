@@ -1,0 +1,96 @@
+"""The functions that were traced, and whether they are still the same."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torchquilt.artifact.pickles import MAIN
+from torchquilt.front.entry import enter
+from torchquilt.regions.canonical import code_digest, digest
+
+_MAX_WRAPPERS = 32
+
+
+class TracedSource(NamedTuple):
+    """One function that a trace went through."""
+
+    module: str
+    name: str
+    file: str
+    line: int
+    #: A hash of what its code does. Comments and line numbers do not count.
+    checksum: str
+    #: A hash of what its name leads to, decorators included; None if no name leads to it.
+    binding: str | None
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name} ({self.file}:{self.line})"
+
+
+def traced_sources(codes: Iterable[types.CodeType], script: types.ModuleType) -> list[TracedSource]:
+    """Describe ``codes``. ``script`` stands for ``__main__``."""
+    loaded = ((name, getattr(module, "__dict__", {})) for name, module in list(sys.modules.items()))
+    homes = {s.get("__file__"): name for name, s in loaded if s.get("__name__") == name}
+    found = set()
+    for code in set(codes) - {enter.__code__}:
+        name, checksum = homes.get(code.co_filename, MAIN), code_digest(code)
+        module = script if name in (MAIN, "__mp_main__") else sys.modules[name]
+        # torch's own functions are settled by its version, and tracing patches some of them.
+        is_torch = name.partition(".")[0] == "torch"
+        binding = None if is_torch else _binding(module, code.co_qualname, checksum)
+        place = code.co_qualname, code.co_filename, code.co_firstlineno
+        found.add(TracedSource(MAIN if module is script else name, *place, checksum, binding))
+    return sorted(found, key=lambda source: source[:5])
+
+
+def first_change(sources: Iterable[TracedSource], script: types.ModuleType) -> str | None:
+    """Say which of ``sources`` is no longer what was traced. Imports their modules."""
+    for source in sources:
+        if source.binding is not None:
+            try:
+                module = script if source.module == MAIN else importlib.import_module(source.module)
+            except ImportError as error:
+                return f"the source of {source} cannot be imported ({error})"
+            if _binding(module, source.name, source.checksum) != source.binding:
+                return f"the source of {source} has changed since it was traced"
+    return None
+
+
+def _binding(module: Any, name: str, checksum: str) -> str | None:
+    value = module
+    for part in name.partition(".<locals>")[0].split("."):
+        value = inspect.getattr_static(value, part, None)
+    codes = [function.__code__ for function in _functions(value)]
+    inside = (each for code in codes for each in _within(code) if each.co_qualname == name)
+    if any(code_digest(code) == checksum for code in inside):
+        return digest(checksum + code_digest(codes[0]))
+    return None
+
+
+def _functions(value: Any) -> Iterator[types.FunctionType]:
+    """``value`` if it is a function, and the functions that it wraps, outermost first."""
+    queue = [value]
+    for each in queue:
+        if isinstance(each, types.FunctionType):
+            yield each
+            cells = (cell for cell in each.__closure__ or () if cell != types.CellType())
+            inner = [c.cell_contents for c in cells if inspect.isfunction(c.cell_contents)]
+        elif isinstance(each, property):
+            inner = [each.fget, each.fset]
+        else:
+            inner = [getattr(each, name, None) for name in ("__func__", "func")]
+        inner.append(getattr(each, "__wrapped__", None))
+        fresh = [f for f in inner if f is not None and all(f is not seen for seen in queue)]
+        queue += fresh[: _MAX_WRAPPERS - len(queue)]
+
+
+def _within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _within(constant)
