@@ -123,7 +123,8 @@ def _refusals(traced: Program, padded: set[Any]) -> Iterator[str]:
             if value._version or any(core.is_alias_of(value, result) for result in results):
                 yield f"the graph changes {name} in place or returns a view of it"
     for value in [*results, *map(_value, traced.placeholders)]:
-        if any(value.shape[dim].node.expr not in padded for dim in dims(value)):
+        sizes: list[Any] = [value.shape[dim] for dim in dims(value)]
+        if any(size.node.expr not in padded for size in sizes):
             yield f"padding cannot be told apart in a tensor of shape {list(value.shape)}"
     for node in traced.graph_module.graph.nodes:
         given = dims(_value(node.args[0])) if node.op.startswith("call") and node.args else []

@@ -146,12 +146,13 @@ def test_the_twins_always_agree(device):
     assert twins.stats.replays > 300
 
 
-def test_the_twins_always_agree_under_the_cuda_driver(monkeypatch):
+@pytest.mark.parametrize("limit", [12, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_twins_always_agree_under_the_cuda_driver(monkeypatch, limit):
     with stand_in.installed(monkeypatch):
-        twins = Twins(Net(), dynamic=True, max_captures=12)
+        twins = Twins(Net(), dynamic=True, max_captures=limit)
         with contextlib.closing(twins.fast._scope):
             explore(twins, torch.device("cpu"))
-        assert twins.stats.replays > 300
+        assert twins.stats.replays > 25 * limit
 
 
 @pytest.mark.parametrize(
