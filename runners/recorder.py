@@ -19,8 +19,8 @@ from torchquilt.runners.plan import Exit, Way
 from torchquilt.runners.pool import Pool
 
 if TYPE_CHECKING:
-    from torchquilt.runners.session import Session
     from torchquilt.runners.site import Site
+    from torchquilt.runners.tenant import Tenant
 
 #: How many calls may hold lent outputs of one key at once. Further calls get copies.
 LANES = 2
@@ -30,13 +30,13 @@ class Recorder:
     """The slow path of a ``Site``. It runs under the cache's lock."""
 
     def __init__(
-        self, session: Session, site: Site, keys: Keys, shelf: dict[Hashable, list[Slot]]
+        self, tenant: Tenant, site: Site, keys: Keys, shelf: dict[Hashable, list[Slot]]
     ) -> None:
         self.moves = Moves()
-        self._session, self._cache, self._site = session, session.cache, site
+        self._tenant, self._cache, self._site = tenant, tenant.cache, site
         self._keys, self._shelf = keys, shelf
         self._resident, self._linked = site.plan.inputs(Way.RESIDENT), site.plan.inputs(Way.LINKED)
-        self._shares_pool = session.runner.share_pool
+        self._shares_pool = tenant.runner.share_pool
         self._spilling = False
         self._waited = False
         self._last_key: Key | None = None
@@ -74,14 +74,14 @@ class Recorder:
         self._drop_outgrown(args)
         self._cache.make_room()
         self._spilling = lent >= LANES
-        capture = self._session.runner.capture(self._site.region, args, mask)
+        capture = self._tenant.runner.capture(self._site.region, args, mask)
         if capture is None:
             raise Uncapturable("the runner's capture method declined it")
         if not isinstance(capture, Capture):
             raise Uncapturable(
                 f"capture() returned a {type(capture).__name__}, not what super().capture() does"
             )
-        name, number = self._site.region.name, self._session.next_number()
+        name, number = self._site.region.name, self._tenant.next_number()
         capture.key, capture.reason = CaptureKey(name, self._keys.describe(key), number), reason
         slot = self._slot(capture, key, args, mask)
         self.moves.settle(slot.homes.items())
@@ -98,7 +98,7 @@ class Recorder:
         if len(mask) != len(args):
             raise QuiltError(f"The mask for {site.region.name} needs {len(args)} entries.")
         # After a graph break, the model itself may call a graph again before it uses the results.
-        if any(trace.kind == "break" for trace in self._session.scope.traces):
+        if any(trace.kind == "break" for trace in self._tenant.scope.traces):
             plan = plan.with_exits(Exit.VIEW, Exit.LEND)
         if self._spilling:
             plan = plan.with_exits(Exit.LEND, Exit.COPY)

@@ -24,7 +24,7 @@ from torchquilt.runners.plan import Plan
 from torchquilt.runners.recorder import LANES, Recorder
 
 if TYPE_CHECKING:
-    from torchquilt.runners.session import Session
+    from torchquilt.runners.tenant import Tenant
 
 _ENTANGLED = "an input that it writes to shares memory with another input, and a copy would not"
 
@@ -42,7 +42,7 @@ class Site:
     It does not record autograd history: it is the inside of a compiled graph.
     """
 
-    def __init__(self, session: Session, region: Region, plan: Plan) -> None:
+    def __init__(self, tenant: Tenant, region: Region, plan: Plan) -> None:
         self.region, self.plan = region, plan
         #: What runs the region uncaptured.
         self.__wrapped__ = region.callable
@@ -51,7 +51,7 @@ class Site:
         self.recorded = region.callable
         if not region.parts:
             self.recorded = Joined(region.name, wires, [region], results)
-        self.session, self._cache, self._stats = session, session.cache, session.scope.stats
+        self.tenant, self._cache, self._stats = tenant, tenant.cache, tenant.scope.stats
         self._arity = len(region.inputs)
         self._keys = Keys(region, plan)
         self._shelf: dict[Hashable, list[Slot]] = {}
@@ -65,7 +65,7 @@ class Site:
     def forget(self) -> None:
         """Start again, as before the first call. The cache has dropped the captures."""
         self._admission = Admission()
-        self.recorder = Recorder(self.session, self, self._keys, self._shelf)
+        self.recorder = Recorder(self.tenant, self, self._keys, self._shelf)
 
     @functools.cached_property
     def driver(self) -> GraphDriver:
@@ -114,11 +114,11 @@ class Site:
             raise _Plain(_ENTANGLED)
         if slot is not self._shown:
             self._shown = slot
-            self.session.show(self, slot)
+            self.tenant.show(self, slot)
         slot.used = cache.clock
         self._replays += 1
         self._stats.replays += 1
-        if self.session.runner.check:
+        if self.tenant.runner.check:
             return checked(self.region, self.__wrapped__, capture.replay, args, self.plan.device)
         return capture.replay(args)
 
@@ -165,7 +165,7 @@ class Site:
             raise _Plain(CHANGING)
         if self.recorder.expects_better(mask):
             raise _Plain()
-        self.session.check_names_once()
+        self.tenant.check_names_once()
         try:
             slot = self.recorder.record(key, args, mask, lent)
         except DeviceUnusable as error:
@@ -177,7 +177,7 @@ class Site:
             raise _Failed(sighting, error) from error
         if charged:
             admission.charge(sighting, evicts)
-        self.session.announce(slot.capture)
+        self.tenant.announce(slot.capture)
         return slot
 
     def _warm_up(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -189,7 +189,7 @@ class Site:
 
     def _after_failure(self, args: Sequence[Any], failed: _Failed) -> Sequence[Any]:
         """If the plain run fails too, the fault is the call's, and the key may be tried again."""
-        if self.session.scope.strict:
+        if self.tenant.scope.strict:
             self._fall_back(failed.reason)
         results = self._run(args)
         failed.sighting.failure = failed.reason
@@ -203,7 +203,7 @@ class Site:
     def _fall_back(self, reason: str) -> None:
         with self._cache.lock:
             source = next(iter(self.region.source), None)
-            self.session.scope.fall_back(self.region.name, reason, source)
+            self.tenant.scope.fall_back(self.region.name, reason, source)
 
 
 class _Failed(Exception):

@@ -10,7 +10,7 @@ from torchquilt.errors import QuiltError
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
 from torchquilt.runners.padding import Padded, padding_plan
-from torchquilt.runners.session import refuse_unknown
+from torchquilt.runners.tenant import refuse_unknown
 from torchquilt.transforms.transform import Stage, Transform
 
 _PLANS = "quilt_enclose"

@@ -21,8 +21,8 @@ from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.scope import Scope
 from torchquilt.runners import cuts
 from torchquilt.runners.capture import Capture, CaptureKey
-from torchquilt.runners.session import Session, drivers_of, refuse_unknown
 from torchquilt.runners.site import Site
+from torchquilt.runners.tenant import Tenant, drivers_of, refuse_unknown
 from torchquilt.runners.verdicts import why_not
 from torchquilt.transforms.transform import Stage, Transform
 
@@ -83,9 +83,9 @@ class CUDAGraphRunner(Transform):
         self, region: Region, args: Sequence[Any], static_mask: Sequence[bool]
     ) -> Capture | None:
         """Record ``region`` for ``args``, without running it. None makes such calls run plain."""
-        for session in self._sessions():
-            if (site := session.sites.get(region.name)) and site.region is region:
-                with session.cache.lock:
+        for tenant in self._tenants():
+            if (site := tenant.sites.get(region.name)) and site.region is region:
+                with tenant.cache.lock:
                     return site.recorder.build(tuple(args), static_mask, self.static_buffer)
         raise QuiltError(f"{region.name} is not a region of this runner. See runner.regions.")
 
@@ -111,15 +111,15 @@ class CUDAGraphRunner(Transform):
         """The captures that are alive, oldest first."""
 
         def read() -> dict[CaptureKey, Capture]:
-            slots = (slot for session in self._sessions() for slot in list(session.cache.slots))
+            slots = (slot for tenant in self._tenants() for slot in list(tenant.cache.slots))
             return {slot.capture.key: slot.capture for slot in slots}
 
         return Table("runner.cache", read)
 
     def clear(self) -> None:
         """Drop all captures and free their memory. Later calls warm up and capture again."""
-        for session in self._sessions():
-            session.clear()
+        for tenant in self._tenants():
+            tenant.clear()
 
     def cut(self, program: Program) -> None:
         """Cut around what cannot be captured, and give each region its verdict."""
@@ -137,20 +137,20 @@ class CUDAGraphRunner(Transform):
         if any(cuts.VERDICT not in region.data for region in program.regions.values()):
             self.cut(program)
         state = program.scope.state
-        if Session not in state:
-            state[Session] = Session(self, program.scope, self._numbers)
-            self._known[:] = map(weakref.ref, [*self._sessions(), state[Session]])
+        if Tenant not in state:
+            state[Tenant] = Tenant(self, program.scope, self._numbers)
+            self._known[:] = map(weakref.ref, [*self._tenants(), state[Tenant]])
         twice = any(isinstance(step.callable, Site) for step in program.steps)
-        if twice or state[Session].runner is not self:
+        if twice or state[Tenant].runner is not self:
             raise QuiltError("The list of transforms has two runners. Keep one of them.")
-        state[Session].wrap(program)
+        state[Tenant].wrap(program)
         return program
 
     def check_call(self, scope: Scope) -> None:
         """After a call that traced: refuse a name in ``static`` or ``copied`` that no input has."""
-        if session := scope.state.get(Session):
-            session.names_checked = True
-            names = {name for each in self._sessions() for name in each.names}
+        if tenant := scope.state.get(Tenant):
+            tenant.names_checked = True
+            names = {name for each in self._tenants() for name in each.names}
             names.update(scope.parameters)
             refuse_unknown("static=", self.static, names)
             refuse_unknown("copied=", self.copied, names)
@@ -168,23 +168,23 @@ class CUDAGraphRunner(Transform):
         return {k: v for k, v in vars(self).items() if k not in ("_known", "_numbers")}
 
     @cached_property
-    def _known(self) -> list[weakref.ref[Session]]:
+    def _known(self) -> list[weakref.ref[Tenant]]:
         return []
 
     @cached_property
     def _numbers(self) -> itertools.count[int]:
         return itertools.count()
 
-    def _sessions(self) -> list[Session]:
+    def _tenants(self) -> list[Tenant]:
         """The models that use this runner and are still alive, oldest first."""
-        sessions = (reference() for reference in list(self._known))
-        return [session for session in sessions if session and not session.cache.closed]
+        tenants = (reference() for reference in list(self._known))
+        return [tenant for tenant in tenants if tenant and not tenant.cache.closed]
 
     def _table(self, title: str, read: Callable[[Site], Any]) -> Table[str, Any]:
         """Where two models have a region of one name, the later model's is shown."""
 
         def rows() -> dict[str, Any]:
-            sites = (site for each in self._sessions() for site in list(each.sites.values()))
+            sites = (site for each in self._tenants() for site in list(each.sites.values()))
             return {site.region.name: read(site) for site in sites if not site.region.parts}
 
         return Table(title, rows)

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchquilt._compat import capture as private
-from torchquilt.runners import cuda, session
+from torchquilt.runners import cuda, tenant
 
 #: Ops that wait for the device. Tests add to it through ``Cuda.synchronising``.
 SYNCHRONISING = {"aten._local_scalar_dense.default", "aten.nonzero.default"}
@@ -192,7 +192,7 @@ def installed(monkeypatch, version="2.13.0"):
         "current_raw_stream": lambda index: world.current_stream().cuda_stream,
     }
     monkeypatch.setattr(cuda, "private", _Module(real=private, **replaced))
-    monkeypatch.setattr(session, "_cpu", cuda.CudaDriver)
+    monkeypatch.setattr(tenant, "_cpu", cuda.CudaDriver)
     cuda._side_stream.cache_clear()
     try:
         yield world

@@ -19,7 +19,7 @@ from torchquilt.front.entry import Entry, enter
 from torchquilt.front.trace import Frame
 from torchquilt.plugins import registry
 from torchquilt.regions.port import ORIGIN, Origin
-from torchquilt.runners.session import Session
+from torchquilt.runners.tenant import Tenant
 
 _MODES = ("train", "eval")
 _CONTEXTS = {
@@ -113,8 +113,8 @@ def aot_compile(
         for lowering in tracer.backend.lowerings.values():
             lowering.compile_backward()
     tracer.backend.pipeline.check_call(compiled._scope)
-    if session := compiled._scope.state.get(Session):
-        session.clear()
+    if tenant := compiled._scope.state.get(Tenant):
+        tenant.clear()
     tracer.dynamic, tracer.sealed = dynamic, strict
     return compiled
 

@@ -22,8 +22,8 @@ from torchquilt.errors import ArtifactError
 from torchquilt.front.backend import Backend
 from torchquilt.front.compiled import Compiled, compile
 from torchquilt.regions.scope import log
-from torchquilt.runners.session import Session
 from torchquilt.runners.site import Site
+from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.transforms.transform import Stage
 
@@ -82,11 +82,11 @@ def rebuild_compiled(model: Any, pipeline: Pipeline, carried: dict[str, Any]) ->
 
 def reduce_callable(site: Site) -> tuple[Any, ...]:
     """A region's callable as its graph, its code and its runner. It captures again by itself."""
-    scope, encode, code = site.session.scope, Encoder(), Table()
+    scope, encode, code = site.tenant.scope, Encoder(), Table()
     program = lone_region_data(site.region, site.__wrapped__, encode, code)
     compilers = [each for each in scope.state.get("pipeline", ()) if each.stage is Stage.COMPILE]
     again = program["regions"][0]["callable"] == AGAIN
-    pipeline = Pipeline([*compilers * again, site.session.runner])
+    pipeline = Pipeline([*compilers * again, site.tenant.runner])
     return rebuild_callable, (program, native_data(code, scope), encode.tensors.by_key, pipeline)
 
 
@@ -95,5 +95,5 @@ def rebuild_callable(data: Any, native: Any, tensors: Any, pipeline: Pipeline) -
     decode, scope = Decoder(tensors, sys.modules[MAIN]), Backend(pipeline).scope
     program = program_from(data, decode, load_native(native), scope, pipeline)
     scope.programs[program.name] = pipeline.run_stages(program, Stage.WRAP)
-    scope.state[Session].names_checked = True  # static= may name inputs of other regions
+    scope.state[Tenant].names_checked = True  # static= may name inputs of other regions
     return program.steps[0].callable

@@ -22,7 +22,7 @@ from torchquilt.front.unused import UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners.cpu import library
-from torchquilt.runners.session import Session
+from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.inductor import CompiledRegion
 from torchquilt.transforms.transform import Transform
 
@@ -54,7 +54,7 @@ def lowerings_data(backend: Backend, encode: Encoder) -> tuple[dict[str, Any], d
 def native_data(code: Table, scope: Scope) -> dict[str, Any]:
     """The regions' machine code, and the library that replays on the CPU."""
     ports = (port for region in scope.regions() for port in (*region.inputs, *region.outputs))
-    on_cpu = Session in scope.state and any(port.device == torch.device("cpu") for port in ports)
+    on_cpu = Tenant in scope.state and any(port.device == torch.device("cpu") for port in ports)
     replay = library.export_library() if on_cpu else None
     stored = replay and {"name": replay[0], "library": base64.b64encode(replay[1]).decode()}
     return {"regions": code.entries, "replay": stored}

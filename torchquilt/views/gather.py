@@ -9,7 +9,7 @@ from torchquilt.regions.region import Region
 from torchquilt.regions.repeats_difference import first_difference
 from torchquilt.regions.scope import Scope
 from torchquilt.regions.source import SourceLine, source_of
-from torchquilt.runners.session import Session
+from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.transform import Transform
 from torchquilt.views.findings import findings
@@ -37,7 +37,7 @@ def gather(scope: Scope, pipeline: Iterable[Transform], planned: str | None = No
     """The report of everything in ``scope``."""
     programs = list(scope.programs.values())
     regions = [region for program in programs for region in program.regions.values()]
-    replays = Replays(scope.state.get(Session))
+    replays = Replays(scope.state.get(Tenant))
     described = describe(regions, replays)
     steps = [step for program in programs for step in program.steps]
     data = ReportData(

@@ -8,7 +8,7 @@ from torchquilt.regions.display import Table
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.runners.capture import Capture
-from torchquilt.runners.session import Session
+from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.transforms.runner import CUDAGraphRunner
@@ -88,7 +88,7 @@ def _transform(transform: Transform) -> Page:
 
 
 def _program(program: Program) -> Page:
-    replays = Replays(program.scope.state.get(Session))
+    replays = Replays(program.scope.state.get(Tenant))
     regions = gather.describe(list(program.regions.values()), replays)
     blocks = [
         *_region_blocks(regions),

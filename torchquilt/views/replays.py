@@ -9,8 +9,8 @@ from torchquilt.regions.source import SourceLine
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.cuts import VERDICT
 from torchquilt.runners.plan import Exit
-from torchquilt.runners.session import Session
 from torchquilt.runners.site import Site
+from torchquilt.runners.tenant import Tenant
 from torchquilt.views.schema import CaptureData, PortData, State, StepData
 
 _MAX_WRAPPERS = 16
@@ -28,20 +28,20 @@ class Standing(NamedTuple):
 class Replays:
     """The captures of one model, as they are at this moment."""
 
-    def __init__(self, session: Session | None) -> None:
-        self._session = session
+    def __init__(self, tenant: Tenant | None) -> None:
+        self._tenant = tenant
         self.captures: list[Capture] = []
         #: By step, what its latest replay copied in and out.
         self._copied: dict[str, tuple[int, int]] = {}
         #: By region, why its latest call that should have replayed did not.
         self._refused: dict[str, str] = {}
-        if session is not None:
-            with session.cache.lock:
-                for where, reason in list(session.scope.fallbacks):
-                    if site := session.sites.get(where):
+        if tenant is not None:
+            with tenant.cache.lock:
+                for where, reason in list(tenant.scope.fallbacks):
+                    if site := tenant.sites.get(where):
                         self._refused.update(dict.fromkeys(_names(site.region), reason))
-                self.captures = [slot.capture for slot in session.cache.slots]
-                for slot in sorted(session.cache.slots, key=lambda slot: slot.used):
+                self.captures = [slot.capture for slot in tenant.cache.slots]
+                for slot in sorted(tenant.cache.slots, key=lambda slot: slot.used):
                     capture, out = slot.capture, slot.capture.outputs.copied_bytes
                     self._copied[capture.region.name] = capture.copied_bytes - out, out
         self._replayed = {name for capture in self.captures for name in _names(capture.region)}
@@ -53,7 +53,7 @@ class Replays:
             found = vars(region).get("callable")  # asking for region.callable would build one
             for _ in range(_MAX_WRAPPERS):
                 if isinstance(found, Site):
-                    return cls(found.session)
+                    return cls(found.tenant)
                 found = getattr(found, "__wrapped__", None)
         return cls(None)
 
@@ -77,7 +77,7 @@ class Replays:
 
     def step_data(self, step: Region) -> StepData:
         """A run of regions: what its capture copies, or before it has one, what it will."""
-        site = self._session.sites.get(step.name) if self._session else None
+        site = self._tenant.sites.get(step.name) if self._tenant else None
         exits = zip(step.outputs, site.plan.exits, strict=True) if site else ()
         copied = [port for port in step.inputs if port.static is False]
         planned = (

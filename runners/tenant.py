@@ -28,7 +28,7 @@ _LOOSE = "no capture held it on this call, so it is copied"
 
 
 class Runner(Protocol):
-    """What a session needs of ``CUDAGraphRunner``, which is a layer above."""
+    """What a tenant needs of ``CUDAGraphRunner``, which is a layer above."""
 
     @property
     def share_pool(self) -> bool: ...
@@ -72,8 +72,8 @@ def drivers_of(scope: Scope) -> dict[str, Callable[[], GraphDriver]]:
     return drivers
 
 
-class Session(Observer):
-    """Lives in the model's scope, so that two models which share a runner share nothing else."""
+class Tenant(Observer):
+    """One model that uses a runner. It lives in the model's scope, so two models share nothing."""
 
     def __init__(self, runner: Runner, scope: Scope, numbers: Iterator[int]) -> None:
         self.runner, self.scope, self.next_number = runner, scope, numbers.__next__
