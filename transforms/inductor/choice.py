@@ -34,7 +34,8 @@ def why_unsafe(region: Region) -> str | None:
     shared = Counter(map(memory_of, given))
     if any(p.mutated and p.node and shared[memory_of(p.node)] > 1 for p in region.inputs):
         return "it changes an input that shares memory with another"
-    inputs, written = set(given), set()
+    inputs = set(given)
+    written: set[Node] = set()
     for node in region.nodes:
         if written and any(memory_of(read) in written for read in node.all_input_nodes):
             return f"{node.name} reads an input after it was changed in place"

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import inductor
-from torchquilt.regions.effects import is_random
+from torchquilt.regions.effects import is_random, memory_of
 from torchquilt.regions.region import Region
 from torchquilt.transforms.inductor.code import supplied
 from torchquilt.transforms.inductor.shortcuts import shortcuts
@@ -55,7 +55,8 @@ def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str
         graph = lowering(
             graph_module, example_inputs=inputs, shape_env=mode.shape_env, is_inference=True
         )
-        graph.traced = [port.node.meta["val"] for port in region.outputs if port.node is not None]
+        graph.traced = [port.node for port in region.outputs if port.node is not None]
+        graph.own = set(region.nodes)
         graph.freeze_runtime_asserts()
         with inductor.V.set_graph_handler(graph), inductor.V.set_extern_kernel_nodes([]):
             graph.run(*inputs)
@@ -107,9 +108,11 @@ def _check_draws(graph: Any, count: int) -> None:
 @functools.cache
 def _lowering_class() -> Any:
     class ExactLowering(inductor.GraphLowering):  # type: ignore[misc]
-        """Draws with eager's own kernels, and gives outputs exactly their traced strides."""
+        """Draws with eager's own kernels, and gives outputs their traced strides and memory."""
 
-        traced: Sequence[Any]
+        #: The region's outputs, and all its nodes.
+        traced: Sequence[Node]
+        own: set[Node]
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             node: Node = self.current_node
@@ -121,12 +124,19 @@ def _lowering_class() -> Any:
 
         def output(self, target: Any, args: Any, kwargs: Any) -> Any:
             pairs = zip(args[0], self.traced, strict=True)
-            return super().output(target, ([self._strided(*pair) for pair in pairs],), kwargs)
+            return super().output(target, ([self._as_traced(*pair) for pair in pairs],), kwargs)
 
-        def _strided(self, result: Any, traced: Any) -> Any:
-            if not isinstance(traced, torch.Tensor) or traced.dim() == 0:
+        def _as_traced(self, result: Any, node: Node) -> Any:
+            traced = node.meta["val"]
+            if not isinstance(traced, torch.Tensor):
                 return result
+            # Inductor may turn `x * 1` into `x`, which a later region may then change.
+            name = result.maybe_get_name() if memory_of(node) in self.own else None
+            if name in self.graph_inputs and name not in self.mutated_inputs:
+                result = inductor.ExternKernel.copy_input(result)
             strides = [n.node.expr if isinstance(n, torch.SymInt) else n for n in traced.stride()]
-            return inductor.ExternKernel.require_exact_strides(result, strides)
+            return (
+                inductor.ExternKernel.require_exact_strides(result, strides) if strides else result
+            )
 
     return ExactLowering

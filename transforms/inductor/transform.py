@@ -86,7 +86,7 @@ class Inductor(Transform):
             new = {region: key for region, key in new.items() if key not in memory.code}
         for key, equal in sites.items():
             for region in equal:
-                self._give(region, *memory.code[key], program.scope)
+                self._give(region, program.scope, *memory.code[key])
         return program
 
     def _choose(self, equal: list[Region], known: bool, memory: _Memory) -> list[Region]:
@@ -153,7 +153,7 @@ class Inductor(Transform):
                 region.notes[self.name] = "loaded from the disk cache"
             announce(done)
 
-    def _give(self, region: Region, first: str, code: Code | str, scope: Scope) -> None:
+    def _give(self, region: Region, scope: Scope, first: str, code: Code | str) -> None:
         if isinstance(code, str):
             region.notes[self.name] = f"runs as ATen ops: {code}"
             if region.name == first:

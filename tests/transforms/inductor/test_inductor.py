@@ -94,6 +94,20 @@ def test_an_input_is_changed_in_place_without_a_copy_of_it():
     assert "empty_strided_cpu((50, 4)" not in fast.regions["g0.inf.r0"].code
 
 
+def test_an_op_that_changes_nothing_still_gives_new_memory():
+    def unchanged(x, n):
+        return x.to(copy=True), F.pad(x, (0, 0)), x.repeat(1), torch.cat([x]), x**1, n.round()
+
+    args = torch.randn(4), torch.arange(4)
+    fast = tq.compile(unchanged, [tq.Inductor()])
+    assert_close(fast(*args), unchanged(*args))
+    region = fast.regions["g0.inf.r0"]
+    given = region.example_inputs()
+    addresses = [each.data_ptr() for each in (*given, *region.callable(*given))]
+    assert region.compiler == "Inductor"
+    assert len(set(addresses)) == len(addresses)
+
+
 def test_dynamic_sizes_compile_once_forward_and_backward():
     def pooled(x):
         return (x.softmax(0) * x.shape[0]).flatten().cumsum(0)
