@@ -17,10 +17,14 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 sys.path.insert(0, sys.argv[1])
 from distributed import Block
 
+def hook(_, bucket):
+    seen.append(fast.stats.replays)
+    return allreduce_hook(None, bucket)
+
 dist.init_process_group("gloo")
 fast = tq.compile(torch.nn.Sequential(*(Block() for _ in range(4))), ["CUDAGraphRunner"])
 model, seen = torch.nn.parallel.DistributedDataParallel(fast, bucket_cap_mb=0.1), []
-model.register_comm_hook(None, lambda _, b: (seen.append(fast.stats.replays), allreduce_hook(None, b))[1])
+model.register_comm_hook(None, hook)
 for _ in range(5):
     seen.clear()
     model(torch.randn(8, 64)).sum().backward()

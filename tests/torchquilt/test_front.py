@@ -329,3 +329,16 @@ def test_endless_retracing_stops_and_names_the_input():
         for n in range(34):
             assert_close(fast(torch.zeros(1), "m" * n), torch.full((1,), float(n)))
     assert (fast.stats.traces, fast.stats.fallbacks) == (32, 2)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_draw_whose_result_is_unused_still_moves_the_generator(requires_grad):
+    def function(x):
+        torch.rand(3)
+        return x + torch.rand(3)
+
+    x, results = torch.zeros(3, requires_grad=requires_grad), []
+    for each in (tq.compile(function, runner_only()), function):
+        torch.manual_seed(0)
+        results.append([each(x) for _ in range(3)])
+    assert_close(*results)

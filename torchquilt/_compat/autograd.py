@@ -17,6 +17,7 @@ _find = lazy_names(
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
         "config": "torch._functorch.config",
         "graph_compile": "torch._functorch._aot_autograd.graph_compile",
+        "inductor_config": "torch._inductor.config",
         "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
         "tracing": "torch._guards:tracing",
     },

@@ -41,7 +41,9 @@ class Backend:
         try:
             scope.traced[name] = self.pipeline.apply(Program(name, "traced", graph_module, scope))
             lowering = Lowering(scope.traced[name], self.pipeline)
-            run = lowering.run(inputs)
+            # Without this, torch removes a draw whose result is unused, and later draws differ.
+            with autograd.inductor_config.patch(fallback_random=True):
+                run = lowering.run(inputs)
         except BaseException:
             # Dynamo may trace the frame again, and that graph should get this name.
             scope.traced.pop(name, None)

@@ -12,6 +12,7 @@ from torchquilt._compat import core, dynamo
 from torchquilt.front.block_op import Block, Layout, Modes
 from torchquilt.front.names import Names
 from torchquilt.front.trace import Call, run_dynamo, summary
+from torchquilt.front.writes import CONSTANTS, Writes, writes_of
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.guards import Failure, first_failure
@@ -24,7 +25,6 @@ _STATIC = {
     "automatic_dynamic_shapes": False,
     "specialize_float": True,
 }
-_CONSTANTS = (types.NoneType, bool, int, float, str)
 
 
 class Refused(Exception):
@@ -90,12 +90,12 @@ def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -
     args, kwargs = core.pytree.tree_map_only(Argument, lambda a: tensors[a.index], call)
     local = {"block": module, "args": args, "kwargs": kwargs}
     space: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
-    graphs: list[tuple[torch.fx.GraphModule, list[Any], bool]] = []
+    graphs: list[tuple[torch.fx.GraphModule, list[Any], Writes]] = []
 
     def keep(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         # Dynamo has forgotten the side effects by the time that it returns.
         output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-        graphs.append((graph_module, inputs, bool(changed_objects(output) or output.random_calls)))
+        graphs.append((graph_module, inputs, writes_of(output)))
         count = len(graph_module.graph.output_node().args[0])
         return lambda *_: tuple(map(Result, range(count)))
 
@@ -107,11 +107,11 @@ def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -
     output = traced.tracer_output.output_graph
     if not graphs:
         raise Refused("it computes nothing")
-    graph_module, inputs, has_effects = graphs[-1]
-    if has_effects or dynamo.graph_inputs.has_user_objects():
+    graph_module, inputs, writes = graphs[-1]
+    if writes.changed or output.random_calls or dynamo.graph_inputs.has_user_objects():
         raise Refused("it changes Python state, such as an attribute, a list or a stream")
     extraction = Extraction(output)
-    guards = _guards_of(extraction)
+    guards = _guards_of(extraction, writes)
     index = {id(tensor): Argument(i) for i, tensor in enumerate(tensors)}
     sources = [n._dynamo_source for n in graph_module.graph.find_nodes(op="placeholder")]
     given = [
@@ -127,20 +127,6 @@ def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -
     return TracedBlock(block, guards, extraction.objects, given, returned, code)
 
 
-def changed_objects(output: Any) -> list[Any]:
-    """Dynamo's variables for the objects that existed before a trace and that it has changed."""
-    effects, kinds = output.side_effects, dynamo.side_effects
-    return [
-        (key, variable)
-        for key, variable in effects.id_to_variable.items()
-        if variable.is_realized()
-        and not isinstance(
-            variable.mutation_type, (kinds.AttributeMutationNew, kinds.ValueMutationNew)
-        )
-        and effects.is_modified(variable)
-    ]
-
-
 def moved_source(source: Any, block: Any) -> Any:
     """``source``, which starts at the traced block, starting at the source ``block`` instead."""
     if isinstance(source, dynamo.source.LocalSource):
@@ -151,8 +137,12 @@ def moved_source(source: Any, block: Any) -> Any:
     return dataclasses.replace(source, **fields)
 
 
-def _guards_of(extraction: Extraction) -> list[Guard]:
+def _guards_of(extraction: Extraction, writes: Writes) -> list[Guard]:
     guards, foreign = extraction.translate()
+    guards += [
+        Guard((*extraction.path(source), f"{{0}}.{name}"), "equals", value)
+        for source, name, value in writes.restored
+    ]
     if foreign:
         raise Refused(f"it depends on {NAMES(foreign[0].name)}, which cannot be compared")
 
@@ -202,7 +192,7 @@ def is_static_tensor(value: Any) -> bool:
 def _plain(value: Any, index: dict[int, Argument]) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_plain(item, index) for item in value)
-    if isinstance(value, Result) or type(value) in _CONSTANTS:
+    if isinstance(value, Result) or type(value) in CONSTANTS:
         return value
     if id(value) in index:
         return index[id(value)]

@@ -16,12 +16,12 @@ from torchquilt.front.block_trace import (
     Refused,
     Result,
     TracedBlock,
-    changed_objects,
     is_static_tensor,
     moved_source,
     trace_block,
 )
 from torchquilt.front.names import Names
+from torchquilt.front.writes import writes_of
 from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.paths import LOCALS, Values
@@ -238,8 +238,8 @@ def _concrete(value: Any, results: list[Any], tensors: list[Any]) -> Any:
 
 def _check_unchanged(output: Any, values: Values) -> None:
     """The block was matched against real objects, which lack the writes traced so far."""
-    changed = changed_objects(output)
+    changed = writes_of(output).changed
     read = {id(value) for value in values.values()} if changed else set()
-    for key, variable in changed:
+    for key, variable in changed.items():
         if key in read or isinstance(variable, dynamo.variables.NewGlobalVariable):
             raise Refused("it may read an attribute or a global that the model has just set")
