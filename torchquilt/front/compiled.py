@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import copyreg
 import functools
-import inspect
 import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
@@ -16,6 +14,7 @@ import torch
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend, DumpDir
 from torchquilt.front.entry import Entry
+from torchquilt.front.forward import Forward
 from torchquilt.front.tracer import Tracer
 from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
@@ -59,17 +58,7 @@ class Compiled(torch.nn.Module):
             return self._own_forward(*args, **kwargs)
         return self._entry(args, kwargs)
 
-    @property
-    def forward(self) -> Callable[..., Any]:
-        """The same as calling it, with the signature of the model's own ``forward``."""
-        if self._own_forward is not None:
-            return self._own_forward
-        return types.MethodType(_forward_like(self.original), self)
-
-    @forward.setter
-    def forward(self, replacement: Callable[..., Any]) -> None:
-        # Trainers wrap forward. On the original, the wrapper would end up calling itself.
-        object.__setattr__(self, "_own_forward", replacement)
+    forward = Forward()
 
     @property
     def original(self) -> Any:
@@ -206,19 +195,6 @@ def _subclass_of(cls: type) -> type[Compiled]:
     }
     bases = (Compiled,) if cls is torch.nn.Module else (Compiled, cls)
     return types.new_class(cls.__name__, bases, exec_body=lambda space: space.update(members))
-
-
-def _forward_like(model: Any) -> Callable[..., Any]:
-    def forward(self: Compiled, /, *args: Any, **kwargs: Any) -> Any:
-        return self._entry(args, kwargs)
-
-    with contextlib.suppress(TypeError, ValueError):
-        given = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
-        first = inspect.Parameter("_compiled", inspect.Parameter.POSITIONAL_ONLY)
-        vars(forward)["__signature__"] = given.replace(
-            parameters=[first, *given.parameters.values()]
-        )
-    return forward
 
 
 @overload
