@@ -13,7 +13,7 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.inline import NeedsRealTensors, NoMemoryReads
+from torchquilt.transforms.inline import NeedsRealTensors, NoMemoryReads, laid_out
 from torchquilt.transforms.kernel import call_outside
 from torchquilt.transforms.propagate import faking, kind_text, value_of
 from torchquilt.transforms.regroup import region_in
@@ -110,7 +110,7 @@ def _traced(
             raise TransformError(
                 f"the replacement returns {kind_text(results)}, not {kind_text(expected)}."
             )
-        return [_laid_out(*pair) for pair in zip(results, expected, strict=True)]
+        return [_strided_as(*pair) for pair in zip(results, expected, strict=True)]
 
     with faking([*inputs, *outputs]), torch.no_grad():
         traced: torch.fx.GraphModule = make_fx(torch.func.functionalize(run))(*map(_own, inputs))
@@ -123,11 +123,10 @@ def _own(node: Node) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def _laid_out(value: Any, like: Any) -> Any:
+def _strided_as(value: Any, like: Any) -> Any:
     if not isinstance(value, torch.Tensor) or str(value.stride()) == str(like.stride()):
         return value
-    order = like.dim_order()
-    return value.permute(order).contiguous().permute([order.index(i) for i in range(len(order))])
+    return laid_out(value, like.dim_order())
 
 
 def _as_list(results: Any) -> list[Any]:
@@ -167,12 +166,11 @@ class _Checked:
         # Code that was compiled for the next region assumes the traced strides.
         strides: Any = port.strides
         if not all(isinstance(stride, int) for stride in strides):
-            back = [order.index(i) for i in range(len(order))]
-            return value.permute(tuple(order)).contiguous().permute(back)
-        laid_out = value.new_empty_strided(value.shape, strides)
+            return laid_out(value, order)
+        copy = value.new_empty_strided(value.shape, strides)
         once = tuple(slice(None) if stride else slice(1) for stride in strides)
-        laid_out[once].copy_(value[once])
-        return laid_out
+        copy[once].copy_(value[once])
+        return copy
 
     def _error(self, returned: str) -> TransformError:
         region = self._region

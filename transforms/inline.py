@@ -1,6 +1,7 @@
 """Write the torch calls that a function makes into a torch-level graph."""
 
 import operator
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,16 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from torchquilt._compat import core, passes
+from torchquilt.errors import TransformError
 from torchquilt.regions.symbols import SYMBOLIC
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.propagate import value_of
 
 _READS_MEMORY = ("data_ptr", "numpy", "tolist", "__array__", "__dlpack__", "__dlpack_device__")
+_CONSTANTS = (
+    *(types.NoneType, types.EllipsisType, bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 
 
 class NeedsRealTensors(Exception):
@@ -24,7 +30,7 @@ class NoMemoryReads(TorchFunctionMode):
     """Raises ``NeedsRealTensors`` before outside code can get a fake tensor's address."""
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+        self, func: Any, classes: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if getattr(func, "__name__", "") in _READS_MEMORY:
             raise NeedsRealTensors(func.__name__)
@@ -71,6 +77,12 @@ def inline(
     return result
 
 
+def laid_out(value: Any, order: Sequence[int]) -> Any:
+    """``value`` with its dimensions in memory in ``order``, outermost first."""
+    back = [order.index(dim) for dim in range(len(order))]
+    return value.permute(tuple(order)).contiguous().permute(back)
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -90,16 +102,12 @@ class _Recorder(TorchFunctionMode):
 
     def nodes_for(self, tree: Any) -> Any:
         def holder(value: Any) -> Any:
-            if id(value) in self._holders and isinstance(value, (torch.Tensor, *SYMBOLIC)):
+            if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
+                self.faithful &= isinstance(value, _CONSTANTS)
+            elif id(value) in self._holders:
                 return self._holders[id(value)][0]
-            self.faithful &= (
-                (
-                    isinstance(value, torch.fx.node.base_types)
-                    and not isinstance(value, (torch.Tensor, *SYMBOLIC))
-                )
-                or value is None
-                or value is ...
-            )
+            else:
+                self.faithful = False
             return value
 
         return torch.fx.node.map_aggregate(tree, holder)
@@ -109,9 +117,15 @@ class _Recorder(TorchFunctionMode):
             self._graph.erase_node(self._made.pop())
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+        self, func: Any, classes: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        for leaf in core.pytree.tree_leaves((args, kwargs)):
+            if type(leaf) in (torch.Tensor, torch.nn.Parameter):
+                raise TransformError(
+                    "the replacement uses a tensor from outside the graph. Make it inside the "
+                    "replacement, take it as a parameter of the pattern, or use a tq.Kernel."
+                )
         value = func(*args, **kwargs)
         leaves = core.pytree.tree_leaves(value)
         if value is not None and not any(map(torch.is_tensor, leaves)):

@@ -46,14 +46,8 @@ class FunctionPattern:
         self.function = function
         graph = Graph()
         tracer = GraphAppendingTracer(graph)
-        called = function.forward if isinstance(function, torch.nn.Module) else function
         try:
-            names = [
-                name
-                for name, each in inspect.signature(called).parameters.items()
-                if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-            ]
-            self._wildcards = [graph.placeholder(name) for name in names]
+            self._wildcards = [graph.placeholder(name) for name in _names(function)]
             result = function(*(Proxy(node, tracer) for node in self._wildcards))
         except Exception as error:
             raise QuiltError(
@@ -133,6 +127,16 @@ def check_replaceable(match: Match) -> None:
             reason = f"'{node}' stands inside it, and may write, draw or change a mode"
             raise Mismatch(reason, node, depth)
         node = node.next
+
+
+def _names(function: Callable[..., Any]) -> list[str]:
+    called = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        parameters = inspect.signature(called).parameters
+    except ValueError:  # a partial of a built-in, which does not say
+        return ["input"]
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return [name for name, each in parameters.items() if each.kind in positional]
 
 
 def _is_question(node: Node) -> bool:

@@ -108,7 +108,7 @@ def propagate(module: GraphModule, edited: Set[Node], *, traced: bool) -> set[No
             ran.add(node)
             old = node.meta.get(key, _UNKNOWN)
             new = _run(module, node, mode, key)
-            if new is _UNKNOWN or (_has_unbacked(old) and kind_text(old) == kind_text(new)):
+            if new is _UNKNOWN or (has_unbacked(old) and kind_text(old) == kind_text(new)):
                 continue  # the symbols that the rest of the graph knows stay
             node.meta[key] = new
             node.meta.pop("tensor_meta", None)
@@ -121,7 +121,8 @@ def _bare(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def _has_unbacked(value: Any) -> bool:
+def has_unbacked(value: Any) -> bool:
+    """Whether a size in ``value`` depends on data."""
     return any(_UNBACKED.fullmatch(str(symbol)) for symbol in symbols_of(value))
 
 
@@ -132,7 +133,7 @@ def _is_plain(node: Node, key: str) -> bool:
         isinstance(value, torch.Tensor | tuple | list)
         and not isinstance(node.target, core.HigherOrderOperator)
         and not type(node.target).__module__.startswith("torchquilt.")
-        and not _has_unbacked(value)
+        and not has_unbacked(value)
     )
 
 

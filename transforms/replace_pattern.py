@@ -15,13 +15,13 @@ from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import source_of
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.inline import NeedsRealTensors, inline
+from torchquilt.transforms.inline import NeedsRealTensors, inline, laid_out
 from torchquilt.transforms.kernel import Kernel
 from torchquilt.transforms.matching import NearMiss, PatternTransform, nearest
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.pattern import FunctionPattern, Match, Mismatch, check_replaceable
 from torchquilt.transforms.pickling import reduced
-from torchquilt.transforms.propagate import InvalidGraph, faking, kind_text, value_of, with_modes
+from torchquilt.transforms.propagate import InvalidGraph, faking, has_unbacked, kind_text, value_of, with_modes
 from torchquilt.transforms.spelling import is_torch_op, node_name, op_name, spelling_of
 from torchquilt.transforms.transform import Stage
 
@@ -128,6 +128,10 @@ class ReplacePattern(PatternTransform):
             # The model may write to what it takes for a new tensor.
             with graph.inserting_before(node):
                 result = inline(graph, torch.clone, (result,), {})
+        if _memory_order(value_of(node)) != _memory_order(value_of(result)):
+            # A later `view` in the model counts on the strides that it had.
+            with graph.inserting_before(node):
+                result = inline(graph, laid_out, (result, value_of(node).dim_order()), {})
         made = []
         while (previous := previous.next) is not node:
             previous.meta.update({key: node.meta[key] for key in PLACE if key in node.meta})
@@ -182,6 +186,12 @@ class _OpPattern:
                     raise Mismatch(reason, root, 1)
                 args += (kwargs.pop(key),)
         return Match(root, [root], args, kwargs)
+
+
+def _memory_order(value: Any) -> list[int]:
+    if not torch.is_tensor(value) or value.layout is not torch.strided or has_unbacked(value):
+        return []
+    return [dim for dim in value.dim_order() if str(value.shape[dim]) != "1"]
 
 
 def _is_view(value: Any, match: Match) -> bool:

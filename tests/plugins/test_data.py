@@ -33,7 +33,7 @@ class Renames(Anything):
         vars(self).update(factor=scale)
 
 
-@tq.transform(tq.Stage.PARTITION, runs_after=["SplitAt"])
+@tq.transform(tq.Stage.PARTITION, runs_before=["SplitAt"])
 def decorated(program, level=0):
     return program
 

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ RELU = nn.ReLU()
 
 @pytest.mark.parametrize(
     "pattern",
-    [F.relu, torch.Tensor.relu, aten.relu.default, nn.ReLU, RELU, "relu", lambda x: x.relu()],
+    [F.relu, torch.Tensor.relu, aten.relu.default, nn.ReLU, RELU, "relu", lambda x: x.relu(), partial(torch.relu)],
 )
 def test_any_spelling_matches_every_other(pattern):
     x = torch.randn(5)
@@ -138,6 +139,14 @@ def test_a_replacement_that_returns_its_input_still_gives_a_tensor_of_its_own():
     assert matches(testing.assert_matches_eager(model, torch.randn(3), [swap])) == 2
 
 
+def test_a_replacement_gets_the_strides_that_the_model_counts_on():
+    def model(x):
+        return x.t().relu().t().view(-1)
+
+    swap = tq.ReplacePattern("relu", lambda x: x.contiguous().clamp(min=0))
+    assert matches(testing.assert_matches_eager(model, torch.randn(2, 3), [swap], calls=1)) == 1
+
+
 def test_where_chooses_and_matches_are_found_inside_checkpoints():
     def model(x):
         return checkpoint(lambda y: y.relu(), x, use_reentrant=False), x[:2].relu()
@@ -170,6 +179,7 @@ def test_a_replacement_keeps_a_backward_of_its_own():
         (lambda x: x if x.sum() > 0 else -x, torch.relu, "Cannot read the pattern"),
         (lambda x: x, torch.relu, "must return one tensor"),
         (lambda x, y: x.relu(), torch.add, "does not use its parameter 'y'"),
+        (F.relu, nn.PReLU(), "a tensor from outside the graph"),
         (F.relu, 3, "a function to replace it"),
         (F.relu, lambda x: x[:1], r"ReplacePattern .*\[1\].*\[3\].*test_replace_pattern.py"),
         (F.relu, lambda x: x.nope(), r"failed on g0 at test_replace_pattern.py:\d+.*nope"),
