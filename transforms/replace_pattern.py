@@ -21,7 +21,14 @@ from torchquilt.transforms.matching import NearMiss, PatternTransform, nearest
 from torchquilt.transforms.naming import code_of
 from torchquilt.transforms.pattern import FunctionPattern, Match, Mismatch, check_replaceable
 from torchquilt.transforms.pickling import reduced
-from torchquilt.transforms.propagate import InvalidGraph, faking, has_unbacked, kind_text, value_of, with_modes
+from torchquilt.transforms.propagate import (
+    InvalidGraph,
+    faking,
+    has_unbacked,
+    kind_text,
+    value_of,
+    with_modes,
+)
 from torchquilt.transforms.spelling import is_torch_op, node_name, op_name, spelling_of
 from torchquilt.transforms.transform import Stage
 

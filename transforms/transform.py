@@ -145,7 +145,10 @@ def lost_options(transform: Transform) -> list[str]:
         name
         for name, each in parameters.items()
         if name not in found
-        and not (each.kind is each.VAR_KEYWORD and (_holds(transform, name) or _holds(transform, f"_{name}")))
+        and not (
+            each.kind is each.VAR_KEYWORD
+            and (_holds(transform, name) or _holds(transform, f"_{name}"))
+        )
     ]
 
 

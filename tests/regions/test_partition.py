@@ -204,4 +204,7 @@ def test_a_checkpoint_with_dropout_can_be_cut_anywhere(seed):
     x = torch.randn(8, requires_grad=True)
     fast = testing.assert_matches_eager(recomputed, x, [testing.RandomCuts(seed, 9)], calls=2)
     for region in fast.regions.values():
-        assert all(port.node.target is not torch._prims.rng_prims.run_and_save_rng_state for port in region.outputs)
+        assert all(
+            port.node.target is not torch._prims.rng_prims.run_and_save_rng_state
+            for port in region.outputs
+        )

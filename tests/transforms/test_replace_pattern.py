@@ -34,7 +34,16 @@ RELU = nn.ReLU()
 
 @pytest.mark.parametrize(
     "pattern",
-    [F.relu, torch.Tensor.relu, aten.relu.default, nn.ReLU, RELU, "relu", lambda x: x.relu(), partial(torch.relu)],
+    [
+        F.relu,
+        torch.Tensor.relu,
+        aten.relu.default,
+        nn.ReLU,
+        RELU,
+        "relu",
+        lambda x: x.relu(),
+        partial(torch.relu),
+    ],
 )
 def test_any_spelling_matches_every_other(pattern):
     x = torch.randn(5)
