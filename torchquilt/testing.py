@@ -50,8 +50,11 @@ def assert_matches_eager(
     fast, found = trial.compiled(compile, pipeline)
     if difference := trial.difference(found, expected):
         raise AssertionError(str(culprit.find(compile, trial, pipeline) or difference))
+    for fallback in fast._scope.fallbacks.values():
+        if fallback.reason.startswith("tracing failed"):
+            raise AssertionError(f"The model ran eagerly, so no pass was tested. {fallback}")
     if not fast.stats.traces:
-        raise AssertionError("Nothing was traced, so no pass was tested. The model calls no op.")
+        raise AssertionError("Nothing was traced, so no pass was tested.")
     return cast(Compiled, fast)
 
 

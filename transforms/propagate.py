@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torchquilt._compat import core, passes
+from torchquilt._compat import autograd, core, passes
 from torchquilt.regions.canonical import value_text
 from torchquilt.regions.symbols import symbols_of
 
@@ -56,6 +56,8 @@ def faking(nodes: Sequence[Node]) -> Iterator[Any]:
     mode = next((value.fake_mode for value in values if isinstance(value, core.FakeTensor)), None)
     mode = mode or core.detect_fake_mode() or core.FakeTensorMode()
     with ExitStack() as stack:
+        # The tracer has moved on to another fake mode, which control flow would find and use.
+        stack.enter_context(autograd.tracing(autograd.TracingContext(mode)))
         for context in (core.disable_current_modes(), mode, core.enable_python_dispatcher()):
             stack.enter_context(context)
         if mode.shape_env is not None:

@@ -10,6 +10,7 @@ from torch import nn
 
 import torchquilt as tq
 from torchquilt import testing
+from torchquilt.plugins.testing.oracle import calls_of
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cuda import CudaDriver
 from torchquilt.runners.driver import GraphDriver, Recording
@@ -87,15 +88,16 @@ def test_a_failed_assertion_names_the_culprit():
         testing.assert_matches_eager(f, x, [tq.ReplacePattern("sin", silent)], calls=1)
 
 
-def test_inputs_that_share_memory_still_do():
-    def f(a, b):
-        a.add_(1)
-        shared.append(a.data_ptr() == b.data_ptr())
-        return a + b
+def test_the_copies_of_inputs_share_memory_as_they_did():
+    x = torch.ones(2, 2)
+    (a, b), _ = calls_of((x, x.t()), 2)[1]
+    assert a.data_ptr() == b.data_ptr() != x.data_ptr() and b.stride() == (1, 2)
+    torch.testing.assert_close([a, x], [torch.full([2, 2], 0.9), torch.ones(2, 2)])
 
-    shared, x = [], torch.ones(2, 2)
-    testing.assert_matches_eager(f, (x, x.t()), [], calls=2)
-    assert shared == [True] * 4 and x.sum() == 4
+
+def test_a_model_that_no_pass_saw_does_not_pass():
+    with pytest.raises(AssertionError, match="no pass was tested"):
+        testing.assert_matches_eager(lambda x: None, torch.ones(2), [], calls=1)
 
 
 def test_graph_text_shows_what_each_stage_did():

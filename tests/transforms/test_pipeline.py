@@ -13,6 +13,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 import torchquilt as tq
 from torchquilt import testing
+from torchquilt.front.backend import default_backend
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,9 @@ def test_passes_run_in_the_order_listed_however_they_nest():
 
 def test_torch_compile_takes_transforms_as_an_option():
     x, options = torch.randn(3), {"transforms": [scale_sines, "SplitAt('cos')"]}
-    fast = torch.compile(lambda x: model(x), backend="torchquilt", options=options)
+    # In a bare checkout there is no entry point to find the name by.
+    backend = "torchquilt" if "torchquilt" in torch.compiler.list_backends() else default_backend
+    fast = torch.compile(lambda x: model(x), backend=backend, options=options)
     torch.testing.assert_close(fast(x), (x.sin() * 2).cos() + 1)
 
 
