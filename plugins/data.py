@@ -15,6 +15,7 @@ from torchquilt.plugins import registry
 from torchquilt.plugins.events import offers
 from torchquilt.transforms.kernel import Kernel
 from torchquilt.transforms.naming import code_of, name_of, named
+from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.transforms.transform import Stage, Transform, lost_options, options_of
 
 
@@ -39,7 +40,8 @@ def to_data(transform: Transform) -> dict[str, Any]:
     for key, value in options_of(transform).items():
         missing: list[str] = []
         options[key] = _encode(value, missing)
-        unnamed += [f"{transform.name}'s option {key}: {each}" for each in missing]
+        within = "" if isinstance(transform, Pipeline) else f"{transform.name}'s option {key}: "
+        unnamed += [within + each for each in missing]
     stage = getattr(transform, "stage", None)
     return {
         "name": str(transform.name),

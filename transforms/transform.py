@@ -87,7 +87,7 @@ class Transform(Displayed, ABC):
 
         They are a dataclass's fields, or the attributes named like the constructor's parameters.
         """
-        if "__dataclass_fields__" in vars(_maker(type(self))):
+        if _is_dataclass(type(self)):
             fields = dataclasses.fields(self)  # type: ignore[arg-type]
             return {field.name: getattr(self, field.name) for field in fields if field.init}
         options = {}
@@ -138,7 +138,7 @@ def _holds(transform: Transform, name: str) -> bool:
 def lost_options(transform: Transform) -> list[str]:
     """The constructor's parameters whose values ``options()`` could not find again."""
     cls, found = type(transform), options_of(transform)
-    if cls.options is not Transform.options:
+    if cls.options is not Transform.options or _is_dataclass(cls):
         return []
     parameters = inspect.signature(cls).parameters
     return [
@@ -156,8 +156,10 @@ def _setting(value: Any) -> str:
     return code_of(list(value) if type(value) is tuple else value)
 
 
-def _maker(cls: type) -> type:
-    return next(base for base in cls.__mro__ if "__init__" in vars(base))
+def _is_dataclass(cls: type) -> bool:
+    """Whether the class that defines the constructor is one, so that its fields say it all."""
+    maker = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    return "__dataclass_fields__" in vars(maker)
 
 
 def _arguments(cls: type, options: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,8 +1,11 @@
 """Patterns match however ops are spelled, and never where the result would change."""
 
 import json
+import subprocess
+import sys
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -262,6 +265,27 @@ def test_a_kernel_takes_symbolic_sizes(replacement):
         x = torch.randn(rows, 3, 4)
         torch.testing.assert_close(fast(x), F.silu(x.transpose(0, 1)) + 1)
     assert (fast.stats.traces, matches(fast)) == (1, 1) and fast.stats.replays
+
+
+def test_kernels_are_saved_and_run_in_another_process(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.GELU(), nn.Linear(4, 4))
+    swaps = [tq.ReplacePattern(F.silu, by_custom_op), tq.ReplacePattern(F.gelu, by_kernel)]
+    fast, x = tq.compile(model, [*swaps, tq.CUDAGraphRunner()]), torch.randn(2, 3, 4)
+    with torch.no_grad():
+        fast(x)
+        torch.save((x, model[3](F.silu(F.silu(model[0](x))))), tmp_path / "expected.pt")
+    fast.save(tmp_path / "model.quilt")
+    code = """if True:
+        import sys, torch, torchquilt as tq
+        fast, (x, y) = tq.load(sys.argv[1] + "/model.quilt"), torch.load(sys.argv[1] + "/expected.pt")
+        with torch.no_grad():
+            for _ in range(3):
+                torch.testing.assert_close(fast(x), y)
+        assert fast.stats.replays > 0 == fast.stats.traces
+    """
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=root, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-2000:]
 
 
 def rms_norm(x, weight, eps):
