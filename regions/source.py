@@ -11,7 +11,8 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in \S+(?:\n +(?!File ")(\S.*))?')
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.join(_PACKAGE, "front", ""))
+_OURS = (os.path.join(_PACKAGE, "front", ""), "<quilt")
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 
 class SourceLine(NamedTuple):
@@ -39,9 +40,9 @@ class ModuleCall(NamedTuple):
 
 
 def users_line(frames: Iterable[SourceLine]) -> SourceLine | None:
-    """The innermost frame that is neither torch's nor ours; failing that, the innermost."""
-    frames = list(frames)
-    users = [frame for frame in frames if not frame.file.startswith((*_NOT_THE_USERS, "<quilt"))]
+    """The innermost frame that is neither torch's nor ours; failing that, torch's innermost."""
+    frames = [frame for frame in frames if not frame.file.startswith(_OURS)]
+    users = [frame for frame in frames if not frame.file.startswith(_TORCH)]
     return (users or frames or [None])[-1]
 
 

@@ -1,0 +1,57 @@
+"""The public names are pinned, documented and quick to import, and the torch seam holds."""
+
+import importlib
+import pkgutil
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchquilt as tq
+from torchquilt import _compat
+
+ROOT = Path(__file__).parents[1]
+script = runpy.run_path(str(ROOT / "scripts/reference.py"))
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    assert script["pins"]() == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    assert script["reference"]() == (ROOT / "docs/api.md").read_text()
+    assert [name for name, _, text, _ in script["entries"]() if not text] == []
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = ("torch._dynamo", "torch._inductor", "networkx", "sympy", "hypothesis", "transformers")
+    code = f"""
+import sys, torch
+before = set(sys.modules)
+import torchquilt
+assert not (loaded := [name for name in {heavy} if name in set(sys.modules) - before]), loaded
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_a_private_name_that_has_moved_is_an_error_that_says_so():
+    find = _compat.lazy_names({}, {"gone": "torch._dynamo.utils:no_such_name"})
+    with pytest.raises(tq.QuiltError, match=r"torch._dynamo.utils.no_such_name, which has moved"):
+        find("gone")
+
+
+@pytest.mark.parametrize("table", [each.name for each in pkgutil.iter_modules(_compat.__path__)])
+def test_every_private_name_resolves_on_this_torch(table):
+    module = importlib.import_module(f"torchquilt._compat.{table}")
+    assert all(getattr(module, name) is not None for name in module.NAMES)
+
+
+def test_an_untested_torch_gets_one_warning(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    _compat.warn_if_untested.cache_clear()
+    with pytest.warns(tq.QuiltWarning, match="not 2.99.0") as caught:
+        tq.compile(torch.sin), tq.compile(torch.cos)
+    assert len(caught) == 1
