@@ -3,6 +3,8 @@
     python -m benchmarks.soak
 
 Exits with 1 if memory grows by more than the allowance, or if any result differs from eager's.
+Growth is measured over the second half of a run. With a small --scale, the bounded tables of
+recent shapes are still filling then, and the shapes run fails.
 """
 
 import argparse
@@ -36,7 +38,8 @@ def _megabytes(device: str) -> float:
 
 
 def _model(device: str) -> nn.Module:
-    blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(3)]
+    # Not GELU: eager's keeps a oneDNN primitive for each shape, which would be counted as ours.
+    blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(3)]
     return nn.Sequential(*blocks).to(device)
 
 
