@@ -44,7 +44,7 @@ def llama(layers: int) -> tq.Compiled:
 
 
 MODELS: dict[str, Callable[[], tq.Compiled]] = {
-    "Llama, cut at every linear map": lambda: llama(77),
+    "Llama, cut at every linear map": lambda: llama(67),
     "a chain with no two regions alike": lambda: chain(1000, distinct=True),
 }
 

@@ -1,8 +1,10 @@
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
+import torch
 
 import torchquilt as tq
 from torchquilt.cli import main
@@ -12,6 +14,62 @@ from torchquilt.runners.capture import Capture
 def run(capsys, *argv):
     status = main([str(each) for each in argv])
     return status, *capsys.readouterr()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model = torch.nn.Sequential()
+    model.add_module("<script>", torch.nn.Linear(4, 4))
+    fast = tq.compile(model, [tq.CUDAGraphRunner()])
+    with torch.no_grad():
+        for _ in range(3):
+            fast(torch.ones(2, 4))
+    path = tmp_path_factory.mktemp("saved") / "model.quilt"
+    fast.save(path)
+    return path, fast.explain().to_dict()
+
+
+def test_inspect_shows_the_manifest_and_the_report_in_three_forms(capsys, saved):
+    path, report = saved
+    status, text, _ = run(capsys, "inspect", path)
+    assert status == 0 and text.startswith("model.quilt: 1 region in 1 graph; 1 captured")
+    assert torch.__version__ in text and "g0.inf.r0" in text and "float32[2, 4]" in text
+    data = json.loads(run(capsys, "inspect", path, "--json")[1])
+    assert data["report"] == report and data["manifest"]["format_version"] == 1
+    page = run(capsys, "inspect", "--html", path)[1]
+    assert page.startswith("<!doctype html>") and page.isascii() and "<svg" in page
+    assert "&lt;script&gt;" in page and "<script" not in page
+
+
+def test_inspect_reads_nothing_but_the_two_json_members(capsys, saved, monkeypatch):
+    opened, open_member = set(), zipfile.ZipFile.open
+
+    def watched(self, name, *args, **kwargs):
+        opened.add(getattr(name, "filename", name))
+        return open_member(self, name, *args, **kwargs)
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", watched)
+    assert run(capsys, "inspect", saved[0])[0] == 0
+    assert opened == {"manifest.json", "report.json"}
+
+
+@pytest.mark.parametrize("kind", ["missing", "empty", "cut", "folder"])
+def test_inspect_refuses_what_is_no_artifact_in_one_line(capsys, saved, tmp_path, kind):
+    (tmp_path / "empty").touch()
+    (tmp_path / "cut").write_bytes(saved[0].read_bytes()[:-40])
+    (tmp_path / "folder").mkdir()
+    status, text, error = run(capsys, "inspect", tmp_path / kind)
+    assert (status, text, error.count("\n")) == (1, "", 1) and kind in error
+
+
+def test_a_loaded_model_displays_as_the_saved_one_did(saved):
+    path, report = saved
+    loaded = tq.load(path)
+    with torch.no_grad():
+        for _ in range(2):
+            loaded(torch.ones(2, 4))
+    assert loaded.explain().to_dict()["regions"] == report["regions"]
+    assert "&lt;script&gt;.weight" in loaded.regions["g0.inf.r0"]._repr_html_()
 
 
 def test_plugins_lists_each_plugin_with_its_passes(capsys):

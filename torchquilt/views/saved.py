@@ -12,7 +12,7 @@ from torchquilt.views.schema import ReportData, checked
 from torchquilt.views.wording import counted
 
 #: Of these, and of anything longer or deeper, only the count is shown. ``--json`` has it all.
-_COUNTED, _MAX_ITEMS, _MAX_DEPTH = ("members", "source"), 12, 3
+_COUNTED, _MAX_ITEMS, _MAX_DEPTH = ("members", "source", "transforms"), 12, 3
 
 
 @dataclass
