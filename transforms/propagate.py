@@ -80,12 +80,12 @@ def with_modes(nodes: Sequence[Node]) -> Generator[Node, None, None]:
         for node in nodes:
             args: Any = node.args
             target: Any = node.target
-            if node.target is passes.set_grad_enabled:
-                passes.set_grad_enabled(*args)
+            if target is passes.set_grad_enabled:
+                target(*args)
             elif target in enters:
                 entered[node] = stack.enter_context(ExitStack())
                 entered[node].enter_context(enters[target](*args))
-            elif node.target in (passes.exit_autocast, passes.exit_inference_mode):
+            elif target in (passes.exit_autocast, passes.exit_inference_mode):
                 entered.pop(args[0], ExitStack()).close()
             else:
                 yield node

@@ -40,6 +40,15 @@ def test_random_stacks_keep_eagers_results(program, stack):
     testing.assert_matches_eager(program.function(), program.inputs, stack, calls=4)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+@settings(max_examples=6)
+@given(testing.programs(), testing.stacks(exact_passes(), max_size=8))
+def test_random_stacks_keep_eagers_results_under_inductor(program, stack):
+    passes = sorted([*stack, tq.Inductor()], key=lambda each: each.stage)
+    testing.assert_matches_eager(program.function(), program.inputs, passes, calls=4)
+
+
 @pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_all_of_them_together_keep_a_real_models_results(make):

@@ -277,7 +277,8 @@ def test_kernels_are_saved_and_run_in_another_process(tmp_path):
     fast.save(tmp_path / "model.quilt")
     code = """if True:
         import sys, torch, torchquilt as tq
-        fast, (x, y) = tq.load(sys.argv[1] + "/model.quilt"), torch.load(sys.argv[1] + "/expected.pt")
+        fast = tq.load(sys.argv[1] + "/model.quilt")
+        x, y = torch.load(sys.argv[1] + "/expected.pt")
         with torch.no_grad():
             for _ in range(3):
                 torch.testing.assert_close(fast(x), y)
