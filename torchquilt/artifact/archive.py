@@ -8,6 +8,7 @@ import io
 import json
 import os
 import shutil
+import struct
 import uuid
 import zipfile
 import zlib
@@ -37,7 +38,16 @@ _FIELDS = {
     **dict.fromkeys(("model", "options", "members"), dict),
 }
 #: What ``zipfile`` raises for a damaged file.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
+    struct.error,
+)
 
 Target = str | os.PathLike[str] | IO[bytes]
 Source = Target | bytes | bytearray | memoryview
@@ -64,7 +74,11 @@ class Writer:
 
     def add_json(self, name: str, data: Any) -> None:
         """Write ``data`` as a member."""
-        self.add(name, [json.dumps(data, separators=(",", ":")).encode()])
+        try:
+            text = json.dumps(data, separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            raise ArtifactError(f"A pass left data that {name} cannot hold: {error}.") from error
+        self.add(name, [text.encode()])
 
     def add_manifest(self, fields: Mapping[str, Any]) -> None:
         """Write the last member."""

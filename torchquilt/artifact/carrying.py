@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import copy
 import io
+import pickle
 import sys
+import types
 from typing import Any
 
 from torchquilt.artifact import libraries
 from torchquilt.artifact.loading import restore
 from torchquilt.artifact.lowerings import load_native, native_data
 from torchquilt.artifact.model import module_in, pickled, unpickled
-from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.pickles import UNPICKLABLE
 from torchquilt.artifact.programs import AGAIN, lone_region_data, program_from
 from torchquilt.artifact.saving import write
+from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.values import Decoder, Encoder, Table
-from torchquilt.errors import ArtifactError
+from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.compiled import Compiled, compile
 from torchquilt.regions.scope import log
@@ -30,17 +33,27 @@ from torchquilt.transforms.transform import Stage
 
 def reduce_compiled(compiled: Compiled) -> tuple[Any, ...]:
     """What ``__reduce_ex__`` returns. A module goes through the caller's pickler, as any would."""
-    model = compiled.original
-    if module_in(model) is None:
-        data, tensors, script = pickled(model)
-        model = (data, tensors.by_key, script)
-    return rebuild_compiled, (model, compiled.pipeline, _carried(compiled))
+    model, script = compiled.original, compiled._signatures.script
+    pipeline: Any = compiled.pipeline
+    if module_in(model) is None or script is not sys.modules[MAIN]:
+        model = _whole(model, script)
+    try:
+        pickle.dumps(pipeline)
+    except UNPICKLABLE:
+        pipeline = _whole(pipeline, script)
+    return rebuild_compiled, (model, pipeline, _carried(compiled))
 
 
 def copy_compiled(compiled: Compiled, memo: dict[int, Any]) -> Compiled:
     """A deep copy, which has its own weights and its own captures."""
     model, pipeline = copy.deepcopy((compiled.original, compiled.pipeline), memo)
-    return rebuild_compiled(model, pipeline, _carried(compiled))
+    return rebuild_compiled(model, pipeline, _carried(compiled), compiled._signatures.script)
+
+
+def _whole(value: Any, script: types.ModuleType) -> tuple[Any, ...]:
+    """``value`` with the lambdas and local classes in it, which ``pickle`` would refuse."""
+    data, tensors, needs = pickled(value, script)
+    return data, tensors.by_key, needs
 
 
 def _carried(compiled: Compiled) -> dict[str, Any]:
@@ -50,7 +63,7 @@ def _carried(compiled: Compiled) -> dict[str, Any]:
     if tracer.frames:
         try:
             manifest = write(entry, file, weights=False)
-        except ArtifactError as error:
+        except QuiltError as error:
             log.info("a copy of the model will be traced again: %s", error)
         else:
             code = None if manifest["unstored_guards"] else file.getvalue()
@@ -58,12 +71,14 @@ def _carried(compiled: Compiled) -> dict[str, Any]:
     return {"options": options, "artifact": code, "sealed": tracer.sealed}
 
 
-def rebuild_compiled(model: Any, pipeline: Pipeline, carried: dict[str, Any]) -> Compiled:
+def rebuild_compiled(
+    model: Any, pipeline: Any, carried: dict[str, Any], script: types.ModuleType | None = None
+) -> Compiled:
     """Undoes ``reduce_compiled``."""
-    script = sys.modules[MAIN]
     if isinstance(model, tuple):
-        data, tensors, needs = model
-        model, script = unpickled(data, tensors, needs)
+        model, script = unpickled(*model)
+    if isinstance(pipeline, tuple):
+        pipeline = unpickled(*pipeline)[0]
     libraries.register(module_in(model))
     if carried["artifact"] is not None:
         try:
@@ -82,7 +97,7 @@ def rebuild_compiled(model: Any, pipeline: Pipeline, carried: dict[str, Any]) ->
 
 def reduce_callable(site: Site) -> tuple[Any, ...]:
     """A region's callable as its graph, its code and its runner. It captures again by itself."""
-    scope, encode, code = site.tenant.scope, Encoder(), Table()
+    scope, encode, code = site.tenant.scope, Encoder(sys.modules[MAIN]), Table()
     program = lone_region_data(site.region, site.__wrapped__, encode, code)
     compilers = [each for each in scope.state.get("pipeline", ()) if each.stage is Stage.COMPILE]
     again = program["regions"][0]["callable"] == AGAIN

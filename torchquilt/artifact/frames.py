@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import sys
 import types
@@ -12,7 +11,8 @@ from typing import Any
 
 from torchquilt._compat import dynamo
 from torchquilt.artifact.guard_data import guards_data, guards_from
-from torchquilt.artifact.pickles import MAIN, module_of
+from torchquilt.artifact.pickles import HEAP_TYPE
+from torchquilt.artifact.script import module_named, module_of, path_in
 from torchquilt.artifact.values import Decoder, Encoder, Unstorable
 from torchquilt.errors import ArtifactError
 from torchquilt.front.entry import Entry, enter
@@ -48,7 +48,8 @@ def _frame_data(frame: Frame, entry: Entry, encode: Encoder) -> dict[str, Any]:
     def shared(value: Any) -> Any:
         if value is frame.globals:
             return "globals"
-        if isinstance(value, type) and value.__flags__ & 1 << 9 and not name_of(value):
+        is_class = isinstance(value, type) and value.__flags__ & HEAP_TYPE
+        if is_class and not name_of(value) and not path_in(encode.script, value):
             raise TypeError(f"no name leads to the class {value.__qualname__}")
         return None
 
@@ -106,7 +107,11 @@ def load_frames(
         return code
 
     for each in reversed(data["frames"]):
-        scope = entry.globals if each["module"] is None else vars(_module(each["module"], decode))
+        scope = (
+            entry.globals
+            if each["module"] is None
+            else vars(module_named(each["module"], decode.script))
+        )
         tracer.add(_frame(each, decode, runs, scope, original(each["original"]), suffix))
     for text, reason, line in data["skipped"]:
         tracer.skipped[original(text)] = reason, line and SourceLine(*line)
@@ -131,7 +136,9 @@ def _frame(
         if getattr(value, "__name__", "") == "_make_fn":
             dynamo.skip_code(value.__code__)
     scope.update(installed)
-    scope.update({alias: _module(name, decode) for alias, name in data["imports"].items()})
+    scope.update(
+        {alias: module_named(name, decode.script) for alias, name in data["imports"].items()}
+    )
     reason, line = data["broken"] or (None, None)
     return Frame(
         *(original, code, guards_from(data["guards"], decode, {"G": scope, "objects": objects})),
@@ -141,7 +148,3 @@ def _frame(
         graphs={fresh[name]: graph for name, graph in data["graphs"].items()},
         broken=None if reason is None else (reason, line and SourceLine(*line)),
     )
-
-
-def _module(name: str, decode: Decoder) -> types.ModuleType:
-    return decode.script if name in (MAIN, "__mp_main__") else importlib.import_module(name)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torchquilt.artifact import libraries
-from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.model import named_tensors
+from torchquilt.artifact.script import module_named
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
 from torchquilt.guards.ambient import Ambient
 from torchquilt.guards.guard import Guard, Identity, describe
@@ -112,9 +111,13 @@ def _contents(identity: Identity) -> str | None:
     """A hash of a nameless object's value, if it has one. Weights are not part of a guard."""
     if isinstance(identity, Likeness):
         return identity.contents
-    if not _is_nameless(identity) or isinstance(identity.value, torch.Tensor | torch.nn.Module):
+    value = identity.value
+    has_weights = isinstance(value, torch.Tensor) or (
+        isinstance(value, torch.nn.Module) and named_tensors(value)
+    )
+    if not _is_nameless(identity) or has_weights:
         return None
-    text = canonical(identity.value)
+    text = canonical(value)
     return None if _PROCESS in text else digest(text)
 
 
@@ -130,9 +133,7 @@ def guards_from(data: dict[str, Any], decode: Decoder, roots: dict[str, Any]) ->
             return "is", Likeness(*expected)
         return kind, paths[expected] if kind == "same" else decode(expected)
 
-    def module(name: str) -> types.ModuleType:
-        return decode.script if name in (MAIN, "__mp_main__") else importlib.import_module(name)
-
+    module = functools.partial(module_named, script=decode.script)
     expected = [expectation(*entry) for entry in data["expected"]]
     rows = zip(data["guards"][::2], data["guards"][1::2], strict=True)
     return Guards(

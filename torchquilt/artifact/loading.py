@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import sys
@@ -17,8 +18,8 @@ from torchquilt.artifact.frames import load_frames
 from torchquilt.artifact.lowerings import load_lowerings
 from torchquilt.artifact.machine import mismatch
 from torchquilt.artifact.model import first_difference, unpickled
-from torchquilt.artifact.pickles import MAIN
 from torchquilt.artifact.saving import FRAMES, GRAPHS, NATIVE, OUTLINE, PASSES
+from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.signatures import OnMiss, Signatures, is_strict
 from torchquilt.artifact.values import Decoder
 from torchquilt.artifact.weights import read_tensors
@@ -96,7 +97,7 @@ def _restore(
             f"{reader.title} was saved with weights=False. Pass it to tq.load as model=."
         )
     about = reader.json(OUTLINE)
-    if model is not None and (difference := first_difference(about["outline"], model)):
+    if difference := model is not None and first_difference(about["outline"], model):
         raise ArtifactError(f"{reader.title} is for another model: {difference}.")
     weights = read_tensors(reader, archive.WEIGHTS) if model is None else {}
     constants = read_tensors(reader, archive.CONSTANTS) if archive.CONSTANTS in reader else {}
@@ -104,6 +105,7 @@ def _restore(
 
     if model is None:
         model, script = unpickled(reader.read(archive.MODEL), weights, about["script"])
+        difference = first_difference(about["outline"], model)
     decode, extras = Decoder(constants, script), reader.json(PASSES)
     if pipeline is None:
         pipeline = passes.passes_from(manifest["transforms"], extras["unnamed"], decode)
@@ -112,10 +114,13 @@ def _restore(
     entry = compiled._entry
     rules = Signatures.of(entry)
     rules.script = script
+    if script.__name__ not in sys.modules:  # Dynamo finds a function's globals by their name
+        sys.modules[script.__name__] = script
+        compiled._scope.on_close(functools.partial(sys.modules.pop, script.__name__, None))
     if reason := foreign or manifest["retrace"]:
         return compiled, reason
     traced = [sources.TracedSource(**each) for each in manifest["source"]]
-    change = sources.first_change(traced, script)
+    change = difference or sources.first_change(traced, script)
     if change := change or passes.first_change(manifest["transforms"], pipeline):
         if strict:
             raise ArtifactError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
 import sys
 import types
 from collections.abc import Mapping
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 
 from torchquilt.artifact import libraries
-from torchquilt.artifact.pickles import MAIN, UNPICKLABLE, Pickler, Unpickler
+from torchquilt.artifact.pickles import UNPICKLABLE, Pickler, Unpickler
+from torchquilt.artifact.script import MAIN, stand_in
 from torchquilt.artifact.weights import Tensors
 from torchquilt.errors import ArtifactError
 from torchquilt.regions.canonical import dotted_name
@@ -66,11 +68,11 @@ def first_difference(saved: Mapping[str, str], model: Any) -> str | None:
     return None
 
 
-def pickled(model: Any) -> tuple[bytes, Tensors, dict[str, Any]]:
+def pickled(model: Any, script: types.ModuleType) -> tuple[bytes, Tensors, dict[str, Any]]:
     """The model's pickle, its tensors, and what it needs of the script that is running."""
     for by_value in (True, False):
         tensors = Tensors(named_tensors(model))
-        pickler = Pickler(tensors, "by value" if by_value else "by name")
+        pickler = Pickler(tensors, script, by_value=by_value)
         try:
             data = pickler.dumps(model)
         except UNPICKLABLE as error:
@@ -82,7 +84,16 @@ def pickled(model: Any) -> tuple[bytes, Tensors, dict[str, Any]]:
             ) from error
         break
     names = sorted({name.partition(".")[0] for name in pickler.script_names})
-    return data, tensors, {"file": _script_file(), "names": names, "by_value": by_value}
+    return (
+        data,
+        tensors,
+        {
+            "file": _file_of(script),
+            "names": names,
+            "globals": sorted(pickler.script_globals),
+            "by_value": by_value,
+        },
+    )
 
 
 def unpickled(
@@ -93,15 +104,15 @@ def unpickled(
     That is this process's own if it defines the same things, and a new one otherwise.
     """
     script = sys.modules[MAIN]
-    names = needs["names"]
-    same = all(name in vars(script) for name in names) if names else needs["file"] == _script_file()
+    related = needs["names"] or needs["file"] == _file_of(script)
+    same = related and all(name in vars(script) for name in (*needs["names"], *needs["globals"]))
     if needs["by_value"] and not same:
-        script = types.ModuleType(MAIN)
+        script = stand_in()
     with torch.inference_mode(False):
         model = Unpickler(data, tensors, script).load()
     libraries.register(module_in(model))
     return model, script
 
 
-def _script_file() -> str | None:
-    return getattr(sys.modules[MAIN], "__file__", None)
+def _file_of(script: types.ModuleType) -> str:
+    return str(getattr(script, "__file__", f"{script.__name__} of process {os.getpid()}"))

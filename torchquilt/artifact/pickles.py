@@ -12,7 +12,6 @@ import dataclasses
 import dis
 import enum
 import functools
-import importlib
 import io
 import marshal
 import pickle
@@ -20,20 +19,21 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from torchquilt._compat import core, passes
+from torchquilt.artifact.script import MAIN, is_script, module_named, module_of, path_in
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
 from torchquilt.transforms.naming import name_of, named
 
-MAIN = "__main__"
-_MAINS = (MAIN, "__mp_main__")
 #: What pickling an arbitrary object raises.
 UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+#: The flag of a class that is not built into the interpreter.
+HEAP_TYPE = 1 << 9
 _READS = ("LOAD_GLOBAL", "LOAD_NAME")
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__dict__")
 _CLASS_BOOKKEEPING = ("__dict__", "__weakref__", "_abc_impl", "__annotations__", "__orig_bases__")
@@ -67,7 +67,7 @@ class _Call:
 
 
 class Pickler(pickle.Pickler):
-    """``script`` says how the classes and functions of ``__main__`` are stored.
+    """``script`` stands for ``__main__``, whose definitions are stored by name or ``by_value``.
 
     ``shared`` maps an object to JSON values that stand for it, or to None to pickle it.
     """
@@ -75,14 +75,19 @@ class Pickler(pickle.Pickler):
     def __init__(
         self,
         tensors: Tensors,
-        script: Literal["by name", "by value"] = "by name",
+        script: types.ModuleType,
         shared: Callable[[Any], Any] | None = None,
+        *,
+        by_value: bool = False,
     ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=4)
         self._tensors, self._script, self._shared = tensors, script, shared
+        self._by_value = by_value
         #: The classes and functions that were taken from the top level of ``__main__``.
         self.script_names: set[str] = set()
+        #: The globals of ``__main__`` that its functions read.
+        self.script_globals: set[str] = set()
         self._scopes: dict[int, dict[str, Any]] = {}
 
     def dumps(self, value: Any) -> bytes:
@@ -131,19 +136,19 @@ class Pickler(pickle.Pickler):
         return NotImplemented
 
     def _definition(self, value: Any) -> Any:
-        name = name_of(value)
-        in_script = value.__module__ in _MAINS
-        if name and not in_script:
+        path = path_in(self._script, value) if is_script(value.__module__) else None
+        if not is_script(value.__module__) and (name := name_of(value)):
             return (_Call("named"), (name,)) if name.endswith(".__wrapped__") else NotImplemented
-        path = name and name.partition(":")[2]
         if path:
             self.script_names.add(path)
-            if self._script == "by name":
+            if not self._by_value:
                 return _Call("in_script"), (path,)
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
-        if not value.__flags__ & 1 << 9 or isinstance(value, enum.EnumMeta):
-            return NotImplemented if not isinstance(value, enum.EnumMeta) else _enum(value, path)
+        if not value.__flags__ & HEAP_TYPE:
+            return NotImplemented
+        if isinstance(value, enum.EnumMeta):
+            return _enum(value, path)
         if hasattr(value, "_fields") and value.__bases__ == (tuple,):
             return _Call("namedtuple"), (path, value.__name__, value._fields, value._field_defaults)
         slots = vars(value).get("__slots__", ())
@@ -161,11 +166,13 @@ class Pickler(pickle.Pickler):
         scope, read = function.__globals__, {}
         home = module_of(scope)
         if home in (None, MAIN):
-            if self._script == "by value" or home is None:
+            if self._by_value or home is None:
                 read = {
                     name: scope[name] for name in global_names(function.__code__) if name in scope
                 }
-            if home is None:
+            if home == MAIN:
+                self.script_globals.update(read)
+            else:
                 scope = self._scopes.setdefault(id(scope), {"__name__": scope.get("__name__")})
         fields = {field: getattr(function, field) for field in _FUNCTION_FIELDS}
         outline = path, function.__code__, scope, function.__name__, function.__closure__
@@ -208,7 +215,7 @@ class Unpickler(pickle.Unpickler):
         vars(owner).update(attributes)
 
     def _call_module(self, name: str) -> types.ModuleType:
-        return self._script if name in _MAINS else importlib.import_module(name)
+        return module_named(name, self._script)
 
     def _call_code(self, python: str, bare: bytes, constants: tuple[Any, ...]) -> Any:
         if python != _PYTHON:
@@ -232,7 +239,7 @@ class Unpickler(pickle.Unpickler):
 
     def _call_named(self, name: str) -> Any:
         home, _, path = name.partition(":")
-        return self._call_in_script(path) if home in _MAINS else named(name)
+        return self._call_in_script(path) if is_script(home) else named(name)
 
     def _call_in_script(self, path: str) -> Any:
         return functools.reduce(getattr, path.split("."), self._script)
@@ -278,16 +285,6 @@ class Unpickler(pickle.Unpickler):
 
     def _call_enum(self, path: Any, base: Any, name: str, members: Any, where: Any) -> Any:
         return self._defined(path, lambda: base(name, members, **where))
-
-
-def module_of(scope: dict[Any, Any]) -> str | None:
-    """The name of the module whose globals are ``scope``."""
-    name = scope.get("__name__")
-    if not isinstance(name, str) or "__builtins__" not in scope:
-        return None
-    if name in _MAINS:
-        return MAIN
-    return name if getattr(sys.modules.get(name), "__dict__", None) is scope else None
 
 
 def _stateful(make: str, args: tuple[Any, ...], state: Any, fill: str) -> tuple[Any, ...]:

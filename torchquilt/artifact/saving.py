@@ -11,7 +11,7 @@ from torchquilt.artifact.frames import frames_data
 from torchquilt.artifact.lowerings import Retrace, defining_modules, lowerings_data
 from torchquilt.artifact.machine import describe_machine
 from torchquilt.artifact.passes import passes_data
-from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.signatures import Signatures
 from torchquilt.artifact.values import Encoder
 from torchquilt.errors import QuiltWarning
@@ -27,6 +27,13 @@ def save(entry: Entry, target: archive.Target, *, weights: bool) -> None:
     if manifest["retrace"]:
         message = f"This model will be traced again when it is loaded: {manifest['retrace']}."
         warnings.warn(message, QuiltWarning, stacklevel=3)
+    if weights and (outdated := Signatures.of(entry).outdated()):
+        warnings.warn(
+            f"No saved signature accepts the model as it is now ({outdated}). Call it once more "
+            "before you save it.",
+            QuiltWarning,
+            stacklevel=3,
+        )
     if unstored := manifest["unstored_guards"]:
         warnings.warn(
             "These guards cannot be stored in full, so a loaded model may not notice a change in "
@@ -41,7 +48,7 @@ def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, A
     from torchquilt.views.report import Report
 
     tracer, rules = entry.tracer, Signatures.of(entry)
-    backend, encode = tracer.backend, Encoder()
+    backend, encode = tracer.backend, Encoder(rules.script)
     members: dict[str, Any] = {}
     unstored: list[str] = []
     retrace = None
@@ -55,7 +62,9 @@ def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, A
         except Retrace as reason:
             retrace = str(reason)
         signatures, sources = list(map(rules.describe, rules.frames)), rules.sources()
-    pickle, tensors, script = model.pickled(tracer.model) if weights else (b"", None, None)
+    pickle, tensors, script = (
+        model.pickled(tracer.model, rules.script) if weights else (b"", None, None)
+    )
     members[OUTLINE] = {"outline": model.outline(tracer.model), "script": script}
     members[PASSES] = {"unnamed": unnamed, "imports": sorted({*defining_modules(encode)} - {MAIN})}
     members[archive.REPORT] = Report(backend.scope, backend.pipeline).to_dict()

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.sources import TracedSource, traced_sources
 from torchquilt.artifact.spelling import ARGS, KWARGS, Spelling, respell, signature_of
 from torchquilt.errors import GuardError, QuiltError
@@ -26,7 +26,8 @@ from torchquilt.regions.canonical import code_digest
 
 OnMiss = Literal["raise", "compile"]
 _OUTERMOST = enter.__code__
-_TRAINING = (LOCALS, f"{{0}}[{MODEL!r}]", "{0}.training")
+_MODEL = (LOCALS, f"{{0}}[{MODEL!r}]")
+_TRAINING = (*_MODEL, "{0}.training")
 
 
 def is_strict(on_miss: OnMiss) -> bool:
@@ -109,6 +110,17 @@ class Signatures:
                 if frame.guards.holds(local) and (not frame.broken or self._starts_well(local)):
                     return True
         return _OUTERMOST in self.tracer.skipped and self._starts_well(given)
+
+    def outdated(self) -> str | None:
+        """What has changed in the model, if no signature fits it in train or in eval mode."""
+        values, failure = Values({LOCALS: {MODEL: self.tracer.model}}), None
+        for frame in self.frames:
+            own = (g for g in frame.guards.guards if g.path[:2] == _MODEL and g.kind != "same")
+            failure = first_failure((g for g in own if g.path[-1] != _TRAINING[-1]), values)
+            if failure is None:
+                return None
+        names = Names.of_call(self.tracer.model, {MODEL: None})
+        return failure and f"{names(failure.what)}: expected {failure.expected}, got {failure.got}"
 
     def sources(self) -> list[TracedSource]:
         """The functions that were traced, here or before the model was saved."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchquilt.artifact.pickles import MAIN
+from torchquilt.artifact.script import MAIN, module_named
 from torchquilt.front.entry import enter
 from torchquilt.regions.canonical import code_digest, digest
 
@@ -39,10 +38,10 @@ def traced_sources(codes: Iterable[types.CodeType], script: types.ModuleType) ->
     found = set()
     for code in set(codes) - {enter.__code__}:
         name, checksum = homes.get(code.co_filename, MAIN), code_digest(code)
-        module = script if name in (MAIN, "__mp_main__") else sys.modules[name]
-        # torch's own functions are settled by its version, and tracing patches some of them.
-        is_torch = name.partition(".")[0] == "torch"
-        binding = None if is_torch else _binding(module, code.co_qualname, checksum)
+        module = module_named(name, script)
+        # Tracing patches some of torch's own functions, though never a layer's forward.
+        settled = name.partition(".")[0] == "torch" and code.co_name != "forward"
+        binding = None if settled else _binding(module, code.co_qualname, checksum)
         place = code.co_qualname, code.co_filename, code.co_firstlineno
         found.add(TracedSource(MAIN if module is script else name, *place, checksum, binding))
     return sorted(found, key=lambda source: source[:5])
@@ -53,7 +52,7 @@ def first_change(sources: Iterable[TracedSource], script: types.ModuleType) -> s
     for source in sources:
         if source.binding is not None:
             try:
-                module = script if source.module == MAIN else importlib.import_module(source.module)
+                module = module_named(source.module, script)
             except ImportError as error:
                 return f"the source of {source} cannot be imported ({error})"
             if _binding(module, source.name, source.checksum) != source.binding:

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from torchquilt._compat import core
 from torchquilt.artifact.pickles import UNPICKLABLE, Pickler, Unpickler
+from torchquilt.artifact.script import is_script
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
 from torchquilt.guards.guard import Identity, TensorKind
@@ -35,8 +36,8 @@ class Unstorable(ArtifactError):
 class Encoder:
     """Makes JSON values. A value that JSON lacks is an object with one key, which is its tag."""
 
-    def __init__(self) -> None:
-        self.tensors = Tensors()
+    def __init__(self, script: types.ModuleType) -> None:
+        self.tensors, self.script = Tensors(), script
         #: The ops, classes and functions that were stored by name.
         self.named: dict[str, Any] = {}
         self._names: dict[int, str | None] = {}
@@ -72,14 +73,16 @@ class Encoder:
     def pickled(self, value: Any, shared: Callable[[Any], Any] | None = None) -> str:
         """The pickle of one of torch's or the user's objects, as text."""
         try:
-            return base64.b64encode(Pickler(self.tensors, shared=shared).dumps(value)).decode()
+            return base64.b64encode(
+                Pickler(self.tensors, self.script, shared).dumps(value)
+            ).decode()
         except UNPICKLABLE as error:
             raise Unstorable(f"a {type(value).__name__} cannot be stored ({error})") from error
 
     def _name(self, value: Any) -> str | None:
         if id(value) not in self._names:
             name = name_of(value)
-            if name is None or name.startswith(("__main__:", "__mp_main__:")):
+            if name is None or is_script(name.partition(":")[0]):
                 return None
             self._names[id(value)], self.named[name] = name, value
         return self._names[id(value)]
