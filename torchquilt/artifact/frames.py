@@ -30,7 +30,8 @@ def frames_data(entry: Entry, encode: Encoder) -> tuple[dict[str, Any], list[str
     tracer = entry.tracer
     frames = [frame for versions in tracer.frames.values() for frame in versions]
     names = Names.of_call(tracer.model, {MODEL: tracer.model})
-    stored, unstored = [], []
+    stored = []
+    unstored: list[str] = []
     for frame in frames:
         try:
             guards, lost = guards_data(frame.guards, encode)
@@ -115,6 +116,7 @@ def load_frames(
         tracer.add(_frame(each, decode, runs, scope, original(each["original"]), suffix))
     for text, reason, line in data["skipped"]:
         tracer.skipped[original(text)] = reason, line and SourceLine(*line)
+    entry.reported.update(tracer.skipped)
 
 
 def _frame(

@@ -100,7 +100,8 @@ def graph_from(data: dict[str, Any], decode: Decoder, *, for_compiler: bool = Fa
     graph, decode.nodes = owner.graph, {}
     for name, target, args, kwargs, value, place, *label in data["nodes"]:
         kwargs = kwargs and {key: decode(item) for key, item in kwargs.items()}
-        node = graph.create_node(*targets[target], tuple(map(decode, args)), kwargs, name)
+        op, target = targets[target]
+        node = graph.create_node(op, target, tuple(map(decode, args)), kwargs, name)
         node.name, decode.nodes[name] = name, node
         meta = node.meta
         meta.update(places[place])

@@ -116,7 +116,7 @@ def _restore(
     rules.script = script
     if script.__name__ not in sys.modules:  # Dynamo finds a function's globals by their name
         sys.modules[script.__name__] = script
-        compiled._scope.on_close(functools.partial(sys.modules.pop, script.__name__, None))
+        compiled._scope.on_close(functools.partial(_forget, script.__name__))
     if reason := foreign or manifest["retrace"]:
         return compiled, reason
     traced = [sources.TracedSource(**each) for each in manifest["source"]]
@@ -136,6 +136,10 @@ def _restore(
     # A model that was saved before its first call has no signature to insist on.
     entry.tracer.sealed = strict and bool(entry.tracer.frames or entry.tracer.skipped)
     return compiled, None
+
+
+def _forget(module: str) -> None:
+    sys.modules.pop(module, None)
 
 
 @contextlib.contextmanager

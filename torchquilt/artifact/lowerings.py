@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,7 +45,7 @@ def lowerings_data(backend: Backend, encode: Encoder) -> tuple[dict[str, Any], d
         "graphs": graphs,
         "order": list(scope.programs),
         "blocks": {name: programs.history_data(b.history) for name, b in scope.blocks.items()},
-        "traces": list(map(dataclasses.astuple, scope.traces)),
+        "traces": [[t.kind, t.where, t.reason, t.source] for t in scope.traces],
     }
     return data, native_data(code, scope)
 
@@ -131,7 +130,8 @@ def load_lowerings(
     for name, history in data["blocks"].items():
         scope.blocks[name] = programs.bare_program(name, None, scope)
         scope.blocks[name].history = programs.history_from(history)
-    scope.traces += [Trace(*rest, line and SourceLine(*line)) for *rest, line in data["traces"]]
+    for kind, where, reason, line in data["traces"]:
+        scope.traces.append(Trace(kind, where, reason, line and SourceLine(*line)))
     return runs
 
 

@@ -91,7 +91,7 @@ def pickled(model: Any, script: types.ModuleType) -> tuple[bytes, Tensors, dict[
             "file": _file_of(script),
             "names": names,
             "globals": sorted(pickler.script_globals),
-            "by_value": by_value,
+            "by_value": by_value and bool(names or pickler.holds_script_code),
         },
     )
 

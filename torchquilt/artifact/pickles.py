@@ -88,6 +88,8 @@ class Pickler(pickle.Pickler):
         self.script_names: set[str] = set()
         #: The globals of ``__main__`` that its functions read.
         self.script_globals: set[str] = set()
+        #: Whether any function with the globals of ``__main__`` was stored whole.
+        self.holds_script_code = False
         self._scopes: dict[int, dict[str, Any]] = {}
 
     def dumps(self, value: Any) -> bytes:
@@ -172,6 +174,7 @@ class Pickler(pickle.Pickler):
                 }
             if home == MAIN:
                 self.script_globals.update(read)
+                self.holds_script_code = True
             else:
                 scope = self._scopes.setdefault(id(scope), {"__name__": scope.get("__name__")})
         fields = {field: getattr(function, field) for field in _FUNCTION_FIELDS}

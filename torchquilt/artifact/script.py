@@ -38,8 +38,9 @@ def module_of(scope: dict[Any, Any]) -> str | None:
 def path_in(script: types.ModuleType, definition: Any) -> str | None:
     """The dotted path that leads from ``script`` to a class or function, if one does."""
     found: Any = script
-    for part in definition.__qualname__.split("."):
+    path: str = definition.__qualname__
+    for part in path.split("."):
         found = getattr(found, part, None)
     if getattr(found, "__wrapped__", None) is definition:
-        return f"{definition.__qualname__}.__wrapped__"
-    return str(definition.__qualname__) if found is definition else None
+        return f"{path}.__wrapped__"
+    return path if found is definition else None

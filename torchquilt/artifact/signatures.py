@@ -159,7 +159,9 @@ class Signatures:
             return local
         # A hook can tell the spellings apart.
         hooks = ("_forward_pre_hooks", "_forward_hooks")
-        if len(args) != spelling.count and any(getattr(self.tracer.model, h, None) for h in hooks):
+        if len(args) != spelling.positional and any(
+            getattr(self.tracer.model, h, None) for h in hooks
+        ):
             return local
         again = respell(self._signature, (args, kwargs), spelling)
         return local if again is None else {**local, "args": again[0], "kwargs": again[1]}
@@ -225,7 +227,7 @@ class Signatures:
     def _starts_well(self, local: Locals) -> bool:
         """Whether the frames of the model's own functions accept these arguments."""
         model = self.tracer.model
-        owner = [model] if isinstance(model, torch.nn.Module) else []
+        owner: list[Any] = [model] if isinstance(model, torch.nn.Module) else []
         owner = [model.__self__] if inspect.ismethod(model) else owner
         for depth, function in enumerate(self._functions()):
             try:

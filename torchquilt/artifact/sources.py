@@ -74,6 +74,7 @@ def _binding(module: Any, name: str, checksum: str) -> str | None:
 def _functions(value: Any) -> Iterator[types.FunctionType]:
     """``value`` if it is a function, and the functions that it wraps, outermost first."""
     queue = [value]
+    inner: list[Any]
     for each in queue:
         if isinstance(each, types.FunctionType):
             yield each

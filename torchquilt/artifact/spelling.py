@@ -20,7 +20,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Spelling(NamedTuple):
     """How many arguments came by position, and the keywords of the others."""
 
-    count: int
+    positional: int
     keywords: tuple[str, ...]
 
     @classmethod
@@ -49,12 +49,12 @@ def respell(signature: inspect.Signature, given: Arguments, spelling: Spelling) 
     parameters = signature.parameters
     positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     by_position = dict(zip(positional, args, strict=False))
-    if max(len(args), spelling.count) > len(positional) and len(args) != spelling.count:
+    if max(len(args), spelling.positional) > len(positional) and len(args) != spelling.positional:
         return None
     if any(name in by_position or _is_positional_only(parameters.get(name)) for name in kwargs):
         return None
     values = {**by_position, **kwargs}
-    wanted = [*positional[: spelling.count], *spelling.keywords]
+    wanted = [*positional[: spelling.positional], *spelling.keywords]
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     for name in values.keys() - wanted:
         default = defaults.get(name, inspect.Parameter.empty)
@@ -67,7 +67,7 @@ def respell(signature: inspect.Signature, given: Arguments, spelling: Spelling) 
     # What ``**kwargs`` collects keeps the caller's order, which the function can see.
     extras = iter([name for name in kwargs if name not in parameters])
     order = [name if name in parameters else next(extras) for name in spelling.keywords]
-    first = tuple(values[name] for name in positional[: spelling.count])
+    first = tuple(values[name] for name in positional[: spelling.positional])
     return (*first, *args[len(positional) :]), {name: values[name] for name in order}
 
 

@@ -239,9 +239,8 @@ def compile(
         dump_dir: a folder for each graph before and after each pass.
     """
     if model is _NO_MODEL:
-        return functools.partial(
-            compile, transforms=transforms, dynamic=dynamic, fullgraph=fullgraph, dump_dir=dump_dir
-        )
+        options: Any = {"dynamic": dynamic, "fullgraph": fullgraph, "dump_dir": dump_dir}
+        return lambda model: compile(model, transforms, **options)
     if isinstance(model, type):
         raise QuiltError(f"tq.compile got the class {model.__name__}. Pass {model.__name__}(...).")
     if not callable(model):

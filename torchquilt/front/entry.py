@@ -37,7 +37,8 @@ class Entry:
         #: The rules of a model that was loaded or compiled ahead of time.
         self.signatures: Signatures | None = None
         self._hook = FrameHook(tracer)
-        self._reported: set[types.CodeType] = set()
+        #: The skipped functions that ``explain()`` already lists.
+        self.reported: set[types.CodeType] = set()
         dynamo.skip_code(enter.__code__)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,8 +104,8 @@ class Entry:
             where = "the model" if code == enter.__code__ else code.co_qualname
             if reason.startswith("tracing failed"):
                 scope.fall_back(where, reason, line)
-            elif code not in self._reported and line is not None:
-                self._reported.add(code)
+            elif code not in self.reported and line is not None:
+                self.reported.add(code)
                 scope.traces.append(Trace("break", where, reason, line))
 
     @contextlib.contextmanager

@@ -341,6 +341,37 @@ def test_a_plugins_callable_is_saved_or_made_again(x, kind):
     assert_replays_untraced(tq.load(saved(fast)), x * 2, x)
 
 
+def test_code_with_no_stored_form_is_compiled_again_from_the_graph(x):
+    def lock_in(region):
+        inner, lock = region.callable, threading.Lock()
+        region.callable = lambda *args: lock and inner(*args)
+
+    model, transforms = Net().eval(), [tq.Inductor(), subjects.Outside(lock_in), *QUICK]
+    loaded = tq.load(saved(compiled(model, x, transforms=transforms)))
+    assert loaded.regions["g0.inf.r0"].compiler == "Inductor"
+    assert_replays_untraced(loaded, model(x), x)
+
+
+def test_a_tensor_subclass_is_traced_again_with_a_warning(x):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model, pair = nn.Linear(4, 4), TwoTensor(x, x + 1)
+    with pytest.warns(tq.QuiltWarning, match="traced again.*subclass"):
+        data = saved(compiled(model, pair))
+    with pytest.warns(tq.QuiltWarning, match="subclass"):
+        assert_close(tq.load(data)(pair).b, model(x + 1))
+
+
+def test_generate_runs_on_a_loaded_model():
+    model, make = models.llama(1)
+    options = {**make(), "use_cache": True, "max_new_tokens": 4, "do_sample": False}
+    fast = tq.compile(model.eval(), QUICK)
+    fast.generate(**options)
+    loaded = tq.load(saved(fast))
+    assert_close(loaded.generate(**options), model.generate(**options))
+    assert (loaded.stats.traces, loaded.stats.fallbacks) == (0, 0)
+
+
 def test_no_pickle_in_a_file_names_our_classes(x):
     contents = members(saved(compiled(Net().eval(), x)))
     texts = [frame["code"] for frame in json.loads(contents["frames.json"])["frames"]]
