@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from torchquilt._compat import core
 from torchquilt.artifact.pickles import UNPICKLABLE, Pickler, Unpickler
-from torchquilt.artifact.script import is_script
+from torchquilt.artifact.script import MAIN, is_script
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
 from torchquilt.guards.guard import Identity, TensorKind
@@ -110,6 +110,8 @@ class Decoder:
                 return {self(key): self(item) for key, item in body}
             case "float" | "complex" | "device":
                 return {"float": float, "complex": complex, "device": torch.device}[tag](body)
+            case "identity" if is_script(body.removeprefix("module ")):
+                return Identity(self.script, f"module {MAIN}")
             case "identity":
                 return Identity(description=body)
             case "tensor":

@@ -114,12 +114,17 @@ def test_a_scripts_own_classes_and_globals_travel_to_another_script(tmp_path):
 
         model, x = Model().requires_grad_(False), torch.rand(2, 4)
         tq.aot_compile(model, [(x,)], []).save("model.quilt")
+        tq.aot_compile(lambda x: scaled(model.linear(x)), [(x,)], []).save("function.quilt")
         torch.save((x, model(x)), "call.pt")
     """
     run_script(tmp_path, "server.py", server)
     x, expected = torch.load(tmp_path / "call.pt")
     loaded = tq.load(tmp_path / "model.quilt")
     with torch.enable_grad():
+        function = tq.load(saved(tq.load(tmp_path / "function.quilt")))
+        assert_close(function(x), expected - 4)
+        function.original.__globals__["GAIN"] = 5.0
+        assert not function.guard_check(x)
         copies = tq.load(saved(loaded)), copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))
         for each in (loaded, *copies):
             assert_close(each(x), expected)
