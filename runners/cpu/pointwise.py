@@ -88,7 +88,7 @@ def _words(op: _Op, out: View, a: View, b: Any) -> list[Any]:
     return [out, a, other, op, dtype.itemsize, *loops, number] if loops else []
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=512)
 def _loops(item: int, *layouts: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[int, ...]:
     """Sizes, then each operand's strides in bytes, in the first's memory order and merged."""
     shape = layouts[0][0]
