@@ -162,3 +162,16 @@ def test_zero_and_minus_zero_and_true_and_one_are_different_constants():
         got, wanted = fast(torch.ones(1), (constant,)), torch.full((1,), constant)
         assert repr(got) == repr(wanted)
         assert got.dtype == wanted.dtype
+
+
+def test_a_dict_that_makes_its_values_on_access_is_traced_once_and_still_guarded():
+    class Makers(dict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    makers, x = Makers(act=nn.Tanh), torch.randn(3)
+    fast = tq.compile(lambda x: makers["act"](x), [])
+    assert_close([fast(x), fast(x)], [x.tanh()] * 2)
+    assert fast.stats.traces == 1
+    makers["act"] = nn.Sigmoid
+    assert_close(fast(x), x.sigmoid())

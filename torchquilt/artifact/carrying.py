@@ -12,7 +12,6 @@ import sys
 import types
 from typing import Any
 
-from torchquilt.artifact import libraries
 from torchquilt.artifact.loading import restore
 from torchquilt.artifact.lowerings import load_native, native_data
 from torchquilt.artifact.model import module_in, pickled, unpickled
@@ -24,6 +23,7 @@ from torchquilt.artifact.values import Decoder, Encoder, Table
 from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.compiled import Compiled, compile
+from torchquilt.guards import libraries
 from torchquilt.regions.scope import log
 from torchquilt.runners.site import Site
 from torchquilt.runners.tenant import Tenant

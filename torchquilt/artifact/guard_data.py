@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from torchquilt.artifact import libraries
 from torchquilt.artifact.model import named_tensors
 from torchquilt.artifact.script import module_named
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
@@ -88,8 +87,6 @@ def _portable(guards: Guards, nameless: dict[int, Path], lost: list[str]) -> Ite
     ties = []
     for guard in guards.guards:
         path, kind, expected = guard
-        if libraries.is_incidental(guard):
-            continue
         yield guard
         if kind == "keys" and any(isinstance(k, Identity) and _is_nameless(k) for k in expected):
             lost.append(f"{expression(path)} (only the types of its keys are checked)")

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from torchquilt.artifact import libraries
 from torchquilt.artifact.pickles import UNPICKLABLE, Pickler, Unpickler
 from torchquilt.artifact.script import MAIN, stand_in
 from torchquilt.artifact.weights import Tensors
 from torchquilt.errors import ArtifactError
+from torchquilt.guards import libraries
 from torchquilt.regions.canonical import dotted_name
 
 

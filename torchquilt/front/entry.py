@@ -13,6 +13,7 @@ from torchquilt._compat import dynamo
 from torchquilt.front.names import parameter_names
 from torchquilt.front.trace import Call, Frame
 from torchquilt.front.tracer import FrameHook, Tracer
+from torchquilt.guards.ambient import is_untraceable
 from torchquilt.guards.guards import MODEL, Locals
 from torchquilt.regions.scope import Trace
 
@@ -45,7 +46,7 @@ class Entry:
         model = self.tracer.model
         outer_hook = dynamo.set_eval_frame(None)
         try:
-            if dynamo.dispatch_modes() or dynamo.functorch_depth() or _dual_level() >= 0:
+            if is_untraceable():
                 return self._run_eagerly(args, kwargs)
             local = {MODEL: model, "args": args, "kwargs": kwargs}
             frame = self.select(enter.__code__, local)
@@ -125,7 +126,3 @@ class Entry:
             for tensor, members in reversed(before):
                 vars(tensor).clear()
                 vars(tensor).update(members)
-
-
-def _dual_level() -> int:
-    return torch.autograd.forward_ad._current_level

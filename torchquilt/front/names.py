@@ -18,6 +18,7 @@ _SIMPLIFICATIONS = [
     for pattern, replacement in (
         (r"\.(?:_modules|_parameters|_buffers|__dict__)\[(['\"])(.*?)\1\]", r".\2"),
         (r"\.(?:_modules|_parameters|_buffers)\.", "."),
+        (r"dict\.__getitem__\(([^(),]*), ([^(),]*)\)", r"\1[\2]"),
         (r"G\['__import_\w+'\]\.|module\('__main__'\)\.", ""),
         (r"module\('([\w.]+)'\)", r"\1"),
         (r"\b(?:L\['kwargs'\]|L|G)\[(['\"])(.*?)\1\]", r"\2"),

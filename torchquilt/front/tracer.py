@@ -143,6 +143,11 @@ class Tracer:
         guards.guards = in_order([*guards.guards, *block_guards])
         guards.roots["objects"].update(objects)
         output.local_scope = {}
+        if not guards.holds(call.locals):
+            failure = guards.failure(call.locals)
+            raise RuntimeError(
+                f"{names(failure.what) if failure else 'a value'} changes as it is read"
+            )
         self.backend.scope.traces += blocks.report()
         ended = output.compile_subgraph_reason
         dynamo.skip_code(traced.bytecode)
@@ -198,7 +203,7 @@ class FrameHook:
         if _never_traced(python_frame):
             return dynamo.ConvertFrameReturn()
         call = Call(code, python_frame.f_globals, python_frame.f_locals, python_frame.closure or ())
-        worthwhile = not dynamo.dispatch_modes() and (
+        worthwhile = not ambient.is_untraceable() and (
             code in self._tracer.frames or dynamo.convert_frame.has_tensor_in_frame(python_frame)
         )
         frame = self._tracer.frame_for(call) if worthwhile else None

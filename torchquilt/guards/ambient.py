@@ -8,6 +8,12 @@ import torch
 from torchquilt._compat import dynamo
 
 
+def is_untraceable() -> bool:
+    """Whether a dispatch mode, a ``torch.func`` transform or forward-mode AD is active."""
+    forward_level = torch.autograd.forward_ad._current_level
+    return bool(dynamo.dispatch_modes() or dynamo.functorch_depth() or forward_level >= 0)
+
+
 def _modes() -> tuple[Any, ...]:
     """What torch's own record of the global state leaves out."""
     return (
@@ -16,10 +22,18 @@ def _modes() -> tuple[Any, ...]:
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.utils._device.CURRENT_DEVICE,
         [type(mode).__qualname__ for mode in dynamo.function_modes()],
+        is_untraceable(),
     )
 
 
-_MODE_NAMES = ("inference mode", "CPU autocast", "CUDA autocast", "default device", "modes")
+_MODE_NAMES = (
+    "inference mode",
+    "CPU autocast",
+    "CUDA autocast",
+    "default device",
+    "modes",
+    "transforms",
+)
 
 
 def settings() -> dict[str, Any]:

@@ -12,14 +12,16 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt.guards.ambient import Ambient
-from torchquilt.guards.guard import Guard, Identity, TensorKind, tensor_facts
+from torchquilt.guards.guard import Guard, Identity, TensorKind, contains, keys_of, tensor_facts
 from torchquilt.guards.guards import Guards
+from torchquilt.guards.libraries import is_incidental
 from torchquilt.guards.paths import LOCALS, Path, Values
 
 #: Dynamo's kinds that ``Ambient`` covers, or that the front never traces under.
 _AMBIENT = {
     *("GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "GLOBAL_STATE", "DEFAULT_DEVICE"),
     *("TORCH_FUNCTION_STATE", "FSDP_TRAINING_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
+    *("DUAL_LEVEL", "FUNCTORCH_STACK_MATCH"),
 }
 _BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"}
 _BY_VALUE = {"EQUALS_MATCH", "CONSTANT_MATCH", "BOOL_MATCH", "NONE_MATCH"}
@@ -58,6 +60,7 @@ class Extraction:
                     ours += list(self._translate(guard, kind))
                 except Foreign:
                     foreign.append(guard)
+        ours = [guard for guard in ours if not is_incidental(guard)]
         return ours + self._forwards(ours), foreign
 
     def _forwards(self, guards: list[Guard]) -> list[Guard]:
@@ -117,6 +120,11 @@ class Extraction:
             step = "class_dict({0})"
         elif isinstance(source, kinds.DefaultsSource):
             return *base, f"{{0}}.{source.field}", f"{{0}}[{source.idx_key!r}]"
+        if isinstance(source, (kinds.DictGetItemSource, kinds.DictSubclassGetItemSource)):
+            # Dynamo has traced through any ``__getitem__`` of a subclass, down to the stored value.
+            overridden = type(self.values[base]).__getitem__ is not dict.__getitem__
+            if overridden and isinstance(self.values[base], dict) and step.startswith("{0}["):
+                step = f"dict.__getitem__({{0}}, {step[4:-1]})"
         return base if step == "{0}" else (*base, step)
 
     def _global(self, name: str) -> Path:
@@ -158,7 +166,9 @@ class Extraction:
         elif kind in ("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"):
             yield self._keys(path, value, ordered=source in self._output.guard_on_key_order)
         elif kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"):
-            yield Guard(path, "contains" if given["key"] in value else "lacks", given["key"])
+            yield Guard(
+                path, "contains" if contains(value, given["key"]) else "lacks", given["key"]
+            )
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
             yield Guard((*path, "{0}.__dict__"), "lacks", given["attr"])
         elif kind == "HASATTR":
@@ -175,7 +185,7 @@ class Extraction:
             raise Foreign
 
     def _keys(self, path: Path, value: Any, ordered: bool) -> Guard:
-        keys = list(value.keys())
+        keys = keys_of(value)
         if not ordered and isinstance(value, dict) and all(type(key) is str for key in keys):
             return Guard(path, "keys in any order", frozenset(keys))
         return Guard(

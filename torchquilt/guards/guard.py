@@ -3,6 +3,7 @@
 import enum
 import math
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -127,8 +128,15 @@ def equal(value: Any, expected: Any) -> bool:
     return bool(value == expected)
 
 
-def _has_keys(value: Any, expected: list[Any]) -> bool:
-    return equal(list(value.keys()), expected)
+def keys_of(mapping: Any) -> list[Any]:
+    """The stored keys in order, whatever a subclass of ``dict`` shows."""
+    base = next((cls for cls in (OrderedDict, dict) if isinstance(mapping, cls)), type(mapping))
+    return list(base.keys(mapping))
+
+
+def contains(collection: Any, key: Any) -> bool:
+    """Whether ``key`` is stored, whatever a subclass of ``dict`` says."""
+    return dict.__contains__(collection, key) if isinstance(collection, dict) else key in collection
 
 
 TESTS: dict[str, Callable[[Any, Any], bool]] = {
@@ -137,10 +145,10 @@ TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "equals": equal,
     "tensor": _is_tensor_like,
     "length": lambda value, expected: len(value) == expected,
-    "keys": _has_keys,
+    "keys": lambda value, expected: equal(keys_of(value), expected),
     "keys in any order": lambda value, expected: dict.keys(value) == expected,
-    "contains": lambda value, key: key in value,
-    "lacks": lambda value, key: key not in value,
+    "contains": contains,
+    "lacks": lambda value, key: not contains(value, key),
     "has attribute": hasattr,
     "lacks attribute": lambda value, name: not hasattr(value, name),
     "not None": lambda value, _: value is not None,
