@@ -22,6 +22,7 @@ _find = lazy_names(
         "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
         "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
         "TorchPatcher": "torch._dynamo.eval_frame:TorchPatcher",
+        "builder": "torch._dynamo.variables.builder",
         "closure_vars": "torch._dynamo.guards:_get_closure_vars",
         "compile_context": "torch._guards:compile_context",
         "config": "torch._dynamo.config",

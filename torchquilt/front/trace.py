@@ -89,6 +89,8 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         dynamo.utils.get_metrics_context(),
         # Dynamo tokenises each source file that it enters, for log lines that are not printed.
         dynamo.replaced(dynamo.symbolic_convert, "get_funcname", lambda file, line: None),
+        # It does not guard a class that it reached through a closure.
+        dynamo.replaced(dynamo.builder, "is_from_closure_source", lambda source: False),
         _collector_paused(),
         compiling(),
         dynamo.mode_stack_state,
