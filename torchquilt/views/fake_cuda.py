@@ -3,7 +3,6 @@
 A CPU build of torch cannot index or differentiate a fake CUDA tensor, but it can describe one.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchquilt._compat import core
 from torchquilt.regions.program import Program
 from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.transform import Stage
 from torchquilt.views.stand_in import StandIn, empty_on
 
 CUDA = torch.device("cuda", 0)
@@ -22,27 +22,24 @@ class Planning(Pipeline):
 
     stand_in: StandIn
 
-    def apply(self, program: Program) -> Program:
-        if program.direction == "traced":
-            return super().apply(program)
-        return super().apply(_Twin(program, self.stand_in))
+    def run_stages(self, program: Program, *stages: Stage) -> Program:
+        if Stage.PARTITION in stages:
+            _move(program, self.stand_in)
+        return super().run_stages(program, *stages)
 
 
-class _Twin(Program):
-    def __init__(self, original: Program, stand_in: StandIn) -> None:
-        self._original, self._mode = original.graph_module, stand_in
-        moved = _on_cuda(original.graph_module, stand_in.device)
-        super().__init__(original.name, original.direction, moved, original.scope)
-        self.saved_outputs = original.saved_outputs
+def _move(program: Program, stand_in: StandIn) -> None:
+    """Give ``program`` the twin of its graph. The graph itself is what a call then runs."""
+    original = program.graph_module
 
-    def link(self) -> Callable[[list[Any]], list[Any]]:
+    def run(args: list[Any]) -> list[Any]:
         """Work out the results' shapes, so that the code after a graph break is planned too."""
+        with stand_in:
+            return list(original(*args))
 
-        def run(args: list[Any]) -> list[Any]:
-            with self._mode:
-                return list(self._original(*args))
-
-        return run
+    program.graph_module = _on_cuda(original, stand_in.device)
+    program.refresh()
+    vars(program)["link"] = lambda: run
 
 
 def _on_cuda(module: GraphModule, stand_in: torch.device) -> GraphModule:
