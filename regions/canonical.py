@@ -155,7 +155,12 @@ def _function_parts(function: types.FunctionType) -> list[Any]:
 
 def _class_digest(cls: type) -> str:
     members = [
-        (name, code_digest(member.__code__) if hasattr(member, "__code__") else repr(member))
+        (
+            name,
+            code_digest(member.__code__)
+            if isinstance(member, types.FunctionType)
+            else repr(member),
+        )
         for base in cls.__mro__
         if base.__module__.partition(".")[0] not in ("builtins", "torch")
         for name, member in vars(base).items()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torchquilt.regions.display import Displayed, Table
 from torchquilt.regions.effects import can_cross
@@ -78,8 +78,7 @@ class Program(Displayed):
     @property
     def results(self) -> list[Any]:
         """The graph's outputs: nodes, and constants such as None."""
-        returned = self.graph_module.graph.output_node().args[0]
-        return list(returned) if isinstance(returned, tuple | list) else [returned]
+        return results_of(self.graph_module.graph)
 
     def arrange(self, groups: Sequence[tuple[Sequence[Node], Region | None]]) -> list[Region]:
         """Make ``groups`` the regions, in this order, which the caller has made valid.
@@ -152,6 +151,12 @@ class Program(Displayed):
     def link(self) -> Callable[[list[Any]], list[Any]]:
         """A function that runs the steps. It takes the graph's inputs as one list."""
         return link(self.name, [node.name for node in self.placeholders], self.steps, self.results)
+
+
+def results_of(graph: Graph) -> list[Any]:
+    """What ``graph`` returns, as a list."""
+    returned = graph.output_node().args[0]
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
 def _outline(region: Region) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ def users_line(frames: Iterable[SourceLine]) -> SourceLine | None:
     """The innermost frame that is neither torch's nor ours; failing that, torch's innermost."""
     frames = [frame for frame in frames if not frame.file.startswith(_OURS)]
     users = [frame for frame in frames if not frame.file.startswith(_TORCH)]
-    return (users or frames or [None])[-1]
+    return (users or frames)[-1] if frames else None
 
 
 @lru_cache(maxsize=4096)

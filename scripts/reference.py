@@ -14,6 +14,14 @@ from torchquilt.plugins import hookspecs
 ROOT = Path(__file__).parents[1]
 SPACES = {"tq": torchquilt, "tq.testing": torchquilt.testing}
 
+#: What the layers call in each other. It has no underscore, but it is not promised to users.
+INTERNAL = {
+    *("Capture()", "Capture.is_lent", "Capture.replay", "Capture.release", "Compiled()"),
+    *("Port()", "Port.of", "Region()", "Region.around", "Report()", "Stage.as_code"),
+    *("Program.arrange", "Program.refresh", "Program.catch_up", "Pipeline.run_stages"),
+    *("Kernel.as_code", "ReplacePattern.rewrite"),
+}
+
 
 class Shown(str):
     def __repr__(self):
@@ -43,8 +51,15 @@ def shown(default):
 def members(cls):
     """The public members that ``cls`` itself defines: name, signature and docstring."""
     fields = {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
+    is_pass = issubclass(cls, torchquilt.Transform) and cls is not torchquilt.Transform
     for name, member in vars(cls).items():
-        if name.startswith("_") or name in fields:
+        if name.startswith("_") or name in fields or f"{cls.__name__}.{name}" in INTERNAL:
+            continue
+        if (
+            name.startswith("test_")
+            or name == "stage"
+            or (is_pass and hasattr(torchquilt.Transform, name))
+        ):
             continue
         if isinstance(member, enum.Enum):
             yield name, "", ""
@@ -56,11 +71,15 @@ def members(cls):
 def entries():
     """Each public name, with its signature, its docstring and its members."""
     for prefix, space in SPACES.items():
-        for name in sorted(set(space.__all__) - {"__version__"}):
+        for name in sorted(
+            {*space.__all__, *getattr(space, "_NEED_HYPOTHESIS", ())} - {"__version__", "KINDS"}
+        ):
             value = getattr(space, name)
             is_class = inspect.isclass(value)
             plain = is_class and issubclass(value, enum.Enum | BaseException)
-            called = "" if plain or name == "hookimpl" else signature(value)
+            called = (
+                "" if plain or name == "hookimpl" or f"{name}()" in INTERNAL else signature(value)
+            )
             text = inspect.getdoc(value) if name != "hookimpl" else "Marks a plugin's hook."
             yield f"{prefix}.{name}", called, text or "", [*members(value)] if is_class else []
     for name, hook in vars(hookspecs).items():

@@ -32,6 +32,7 @@ def test_importing_loads_nothing_heavy():
 import sys, torch
 before = set(sys.modules)
 import torchquilt
+torchquilt.compile
 assert not (loaded := [name for name in {heavy} if name in set(sys.modules) - before]), loaded
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -1,53 +1,34 @@
-"""Composable graph transforms for PyTorch: cut, compile once, capture and replay."""
+"""Composable graph transforms for PyTorch: cut, compile once, capture and replay.
 
-from torchquilt.errors import ArtifactError, GuardError, QuiltError, QuiltWarning, TransformError
-from torchquilt.front.backend import backend
-from torchquilt.front.compiled import Compiled, compile
-from torchquilt.regions.port import Port
-from torchquilt.regions.program import Program
-from torchquilt.regions.region import Region
-from torchquilt.transforms.inductor import Inductor
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.runner import CUDAGraphRunner
-from torchquilt.transforms.share_repeats import ShareRepeats
-from torchquilt.transforms.transform import Stage, Transform
-from torchquilt.version import __version__
+Start with ``compile``. The names in ``api.py`` are loaded when the first of them is used, so that
+a library which imports torchquilt and may never call it pays nothing.
+"""
 
-__all__ = [
-    "ArtifactError",
-    "CUDAGraphRunner",
-    "Compiled",
-    "GuardError",
-    "Inductor",
-    "Pipeline",
-    "Port",
-    "Program",
-    "QuiltError",
-    "QuiltWarning",
-    "Region",
-    "ShareRepeats",
-    "Stage",
-    "Transform",
-    "TransformError",
-    "__version__",
-    "backend",
-    "compile",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING
 
+from torchquilt.version import __version__ as __version__
 
-def __getattr__(name: str) -> object:
-    from importlib import import_module
+if TYPE_CHECKING:
+    from torchquilt import testing as testing
+    from torchquilt.api import *  # noqa: F403
+else:
 
-    for layer in ("transforms", "plugins", "runners", "views", "artifact"):
-        module = import_module(f"torchquilt.{layer}.api") if _has_api(layer) else None
-        if name in getattr(module, "__all__", ()):
-            return getattr(module, name)
-    if name == "Buckets":
-        return import_module("torchquilt.transforms.buckets").Buckets
-    raise AttributeError(name)
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return import_module("torchquilt.testing")
+        # The import system asks for a submodule here before it looks for the file.
+        if name == "__all__" or not (name.startswith("_") or _is_submodule(name)):
+            api = import_module("torchquilt.api")
+            globals().update({each: getattr(api, each) for each in ["__all__", *api.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module 'torchquilt' has no attribute {name!r}")
+        return globals()[name]
 
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "testing"]
 
-def _has_api(layer: str) -> bool:
-    from importlib.util import find_spec
+    def _is_submodule(name: str) -> bool:
+        from importlib.util import find_spec
 
-    return find_spec(f"torchquilt.{layer}.api") is not None
+        return name.isidentifier() and find_spec(f"torchquilt.{name}") is not None

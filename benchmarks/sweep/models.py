@@ -83,7 +83,12 @@ def lora(base: Callable[[], torch.nn.Module], *targets: str) -> Callable[[], tor
 
 
 TOKENS = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-BODY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 3}
+BODY = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 3,
+}
 TEXT = TOKENS | BODY
 LLM = TEXT | {"num_key_value_heads": 2}
 GPT = TOKENS | {"n_embd": 32, "n_head": 4, "n_layer": 3}

@@ -175,3 +175,14 @@ def test_a_dict_that_makes_its_values_on_access_is_traced_once_and_still_guarded
     assert fast.stats.traces == 1
     makers["act"] = nn.Sigmoid
     assert_close(fast(x), x.sigmoid())
+
+
+@pytest.mark.parametrize("name", ["__main__", "no_such_module"])
+def test_the_globals_of_code_from_exec_are_found_and_guarded(name):
+    space = {"__name__": name, "gain": 2, "offset": torch.ones(2)}
+    exec("def function(x): return x * gain + offset", space)
+    fast, x = tq.compile(space["function"], []), torch.randn(2)
+    assert_close(fast(x), x * 2 + 1)
+    space.update(gain=3, offset=torch.zeros(2))
+    assert_close(fast(x), x * 3)
+    assert (fast.stats.traces, fast.stats.fallbacks) == (2, 0)

@@ -13,6 +13,7 @@ _find = lazy_names(
         "ConvertFrameReturn": "torch._dynamo.types:ConvertFrameReturn",
         "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
         "DeletedGuardManagerWrapper": "torch._dynamo.guards:DeletedGuardManagerWrapper",
+        "FIRST_BUCKET_BYTES": "torch.distributed:_DEFAULT_FIRST_BUCKET_BYTES",
         "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
         "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
         "GuardManagerWrapper": "torch._dynamo.guards:GuardManagerWrapper",

@@ -100,7 +100,7 @@ def _raising(error: QuiltError) -> Callable[..., NoReturn]:
 def _guard_hooks() -> None:
     """Make ``torch.compile`` notice a hook that is added later, which by default it does not."""
     context = autograd.TracingContext.try_get()
-    guards = context.guards_context.dynamo_guards if context else ()
+    guards: Any = context.guards_context.dynamo_guards if context else ()
     for guard in list(guards):
         if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT":
             guards.add(guard.originating_source.make_guard(dynamo.GuardBuilder.SEQUENCE_LENGTH))

@@ -18,6 +18,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import core
+from torchquilt.regions.program import results_of
 
 
 class Layout(NamedTuple):
@@ -84,7 +85,7 @@ class Block:
     def results(self, backward: bool) -> list[Node | None]:
         """The nodes that the forward or the backward returns."""
         graph_module = self.backward if backward else self.forward
-        return list(graph_module.graph.output_node().args[0]) if graph_module else []
+        return results_of(graph_module.graph) if graph_module else []
 
     def made(self, backward: bool) -> list[Node]:
         """Those of the results that the op returns: each once, and none of its inputs."""
@@ -115,7 +116,7 @@ class Site:
             with torch.fx.traceback.preserve_node_meta():
                 results = torch.fx.Interpreter(self.block.graph_module).run(*tensors)
         else:
-            results = _Call.apply(self, *tensors)
+            results = _Call.apply(self, *tensors)  # type: ignore[no-untyped-call]
         return results
 
 

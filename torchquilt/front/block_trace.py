@@ -17,6 +17,7 @@ from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.guards import Failure, first_failure
 from torchquilt.guards.paths import LOCALS, Path, Values
+from torchquilt.regions.program import results_of
 
 BLOCK: Path = (LOCALS, "{0}['block']")
 NAMES = Names({"L['block']": ""})
@@ -96,7 +97,7 @@ def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -
         # Dynamo has forgotten the side effects by the time that it returns.
         output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
         graphs.append((graph_module, inputs, writes_of(output)))
-        count = len(graph_module.graph.output_node().args[0])
+        count = len(results_of(graph_module.graph))
         return lambda *_: tuple(map(Result, range(count)))
 
     try:
@@ -166,7 +167,7 @@ def _weight(extraction: Extraction, source: Any, value: Any) -> tuple[Path, Any]
 def _outputs(graph_module: torch.fx.GraphModule) -> list[Layout]:
     graph = graph_module.graph
     given = [node.meta["example_value"] for node in graph.find_nodes(op="placeholder")]
-    values = [node.meta["example_value"] for node in graph.output_node().args[0]]
+    values = [node.meta["example_value"] for node in results_of(graph)]
     if not all(is_static_tensor(value) for value in values):
         raise Refused("the size of a result depends on data")
     memory = [value.untyped_storage()._cdata for value in values]

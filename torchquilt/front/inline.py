@@ -114,7 +114,9 @@ def inline_blocks(graph_module: GraphModule) -> None:
 
 def _place(node: Node, site: Site, backward: bool, stacks: dict[Any, dict[str, Any]]) -> None:
     """Put ``node`` among the modules of this call, not of the call that was traced."""
-    inner = next((stack for key in _STACKS if (stack := node.meta.pop(key, None))), {})
+    inner: dict[str, Any] = next(
+        (stack for key in _STACKS if (stack := node.meta.pop(key, None))), {}
+    )
     key = tuple(inner)
     if key not in stacks:
         prefix = next(reversed(site.stack.values()), ("",))[0]

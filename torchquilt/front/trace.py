@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -91,6 +92,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         dynamo.replaced(dynamo.symbolic_convert, "get_funcname", lambda file, line: None),
         # It does not guard a class that it reached through a closure.
         dynamo.replaced(dynamo.builder, "is_from_closure_source", lambda source: False),
+        _true_globals(),
         _collector_paused(),
         compiling(),
         dynamo.mode_stack_state,
@@ -99,6 +101,29 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
             yield
         finally:
             dynamo.TensorifyState.clear()
+
+
+@contextlib.contextmanager
+def _true_globals() -> Iterator[None]:
+    """Before torch 2.14, Dynamo finds a function's globals by importing their ``__name__``.
+
+    That fails, or finds another module's, for code from ``exec``, ``runpy`` or a doctest.
+    """
+    inliner = dynamo.symbolic_convert.InliningInstructionTranslator
+    by_name = inliner.get_globals_source_and_value
+
+    def find(tx: Any, name: str) -> Any:
+        space = tx.f_globals
+        if getattr(sys.modules.get(space.get("__name__")), "__dict__", None) is space:
+            return by_name(tx, name)
+        source = dynamo.source.GlobalSource(
+            tx.output.install_global_by_id("___unnamed_scope", space)
+        )
+        variable = dynamo.builder.VariableBuilder(tx, source)(space)
+        return space, variable, dynamo.source.DictGetItemSource(source, name)
+
+    with dynamo.replaced(inliner, "get_globals_source_and_value", find):
+        yield
 
 
 @contextlib.contextmanager

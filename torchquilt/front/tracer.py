@@ -48,7 +48,7 @@ class Tracer:
 
     def find(self, code: types.CodeType, local: Locals) -> Frame | None:
         """The version of ``code`` that accepts these locals."""
-        frames = self.frames.get(code, ())
+        frames = self.frames.get(code, [])
         for frame in frames:
             if frame.guards.holds(local):
                 if frame is not frames[0]:
@@ -180,7 +180,7 @@ def _split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
     if parallel is None or dynamo.utils.get_optimize_ddp_mode() != "ddp_optimizer":
         return backend
     cap = parallel.bucket_bytes_cap
-    first = min(cap, torch.distributed._DEFAULT_FIRST_BUCKET_BYTES)
+    first = min(cap, dynamo.FIRST_BUCKET_BYTES)
     split: Callable[..., Any] = dynamo.DDPOptimizer(cap, backend, first).compile_fn
     return split
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from torchquilt.regions.program import results_of
+
 
 @dataclass
 class UnusedOutputs:
@@ -30,7 +32,7 @@ class UnusedOutputs:
                 if output not in returned:
                     return  # a tensor subclass, whose parts are not autograd's outputs
                 reach[node] = frozenset([returned.index(output)])
-        inputs, gradients = forward.find_nodes(op="placeholder"), backward.output_node().args[0]
+        inputs, gradients = forward.find_nodes(op="placeholder"), results_of(backward)
         if len(inputs) == len(gradients):
             pairs = zip(inputs, gradients, strict=True)
             tensors = [g for node, g in pairs if isinstance(node.meta.get("val"), torch.Tensor)]

@@ -108,7 +108,8 @@ class Guards:
                     and self._replacements[path] < 2
                     and getter(path[-1])(values[path[:-1]]) is values[path]
                 )
-        watched, changing = [], []
+        watched: list[Guard] = []
+        changing: list[Guard] = []
         for guard in self.guards:
             lasting = lasts[guard.path] and (guard.kind != "same" or lasts[guard.expected])
             (watched if lasting else changing).append(guard)

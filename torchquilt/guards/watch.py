@@ -132,7 +132,7 @@ def _leads_to(start: tuple[Callable[[Any], Any], Any], child: Any) -> bool:
 
 def _is_own_attribute(owner: Any, name: str, value: Any) -> bool:
     """Whether ``owner.name`` comes straight from the instance's dictionary."""
-    cls = type(owner)
+    cls: Any = type(owner)
     if cls.__getattribute__ not in (object.__getattribute__, types.ModuleType.__getattribute__):
         return False
     members = getattr(owner, "__dict__", None)
