@@ -27,6 +27,7 @@ from torchquilt.errors import ArtifactError, QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.compiled import Compiled, wrap
 from torchquilt.front.tracer import Tracer
+from torchquilt.transforms import kernel  # noqa: F401  (defines an op that saved graphs may call)
 from torchquilt.transforms.pipeline import Pipeline
 
 

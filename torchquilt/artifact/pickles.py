@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
+import copyreg
 import dataclasses
 import dis
 import enum
@@ -22,6 +23,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from torchquilt._compat import core, passes
 from torchquilt.artifact.script import MAIN, is_script, module_named, module_of, path_in
@@ -131,6 +133,9 @@ class Pickler(pickle.Pickler):
                 return type(value), (value.func,), {"attrname": value.attrname}
             case types.FunctionType() | type():
                 return self._definition(value)
+            case torch.nn.Module() if parametrize.is_parametrized(value):
+                # torch refuses these because their class has no name. We store such classes.
+                return copyreg.__newobj__, (type(value),), dict(vars(value))  # type: ignore[attr-defined]
             case core.FakeTensor():
                 return _Call("nothing"), ()
         if isinstance(value, core.OpOverload | core.OpOverloadPacket | passes.CustomOpDef):

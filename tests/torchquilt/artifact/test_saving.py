@@ -475,3 +475,10 @@ def test_changed_source_is_noticed_at_load_and_moved_lines_are_not(x, edit):
     del edit(SOURCE).Pass
     with pytest.raises(tq.ArtifactError, match=r"Pass\(\), from edited_model.*plugin"):
         tq.load(data)
+
+
+@torch.no_grad()
+def test_a_model_with_a_parametrized_weight_saves_and_loads(tmp_path):
+    model, x = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), torch.randn(2, 4)
+    compiled(model, x).save(tmp_path / "model.quilt")
+    assert_replays_untraced(tq.load(tmp_path / "model.quilt"), model(x), x)
