@@ -25,14 +25,10 @@ def _layouts(tensors: Sequence[Tensor]) -> list[Any]:
 class InPlace:
     """Inputs whose addresses a recording has frozen."""
 
-    def __init__(
-        self, indices: Sequence[int], args: Sequence[Any], *, written: bool, trusted: bool
-    ) -> None:
+    def __init__(self, indices: Sequence[int], args: Sequence[Any], *, trusted: bool) -> None:
         self._pick = picker(indices)
         tensors = self._pick(args)
-        # Only data_ptr tells copy-on-write storage of a write, which a replay itself does not.
-        self._address = Tensor.data_ptr if written or not tensors[0].is_cpu else address
-        self._addresses = list(map(self._address, tensors))
+        self._addresses = list(map(address, tensors))
         self._layouts = _layouts(tensors)
         # The guards have checked the layout of a tensor that is still the same object. One with
         # a history is not kept, because its autograd graph would be kept with it.
@@ -42,7 +38,7 @@ class InPlace:
     def unmoved(self, args: Sequence[Any]) -> bool:
         """Whether these inputs are where, and as, they were recorded."""
         tensors = self._pick(args)
-        return list(map(self._address, tensors)) == self._addresses and (
+        return list(map(address, tensors)) == self._addresses and (
             all(map(is_, tensors, self._objects)) or _layouts(tensors) == self._layouts
         )
 
@@ -63,14 +59,13 @@ class Inputs:
         lent: Mapping[int, torch.UntypedStorage],
         allocate: Callable[[Port, Tensor], Tensor],
     ) -> None:
-        groups: dict[tuple[bool, bool], list[int]] = {}
+        groups: dict[bool, list[int]] = {}
         for i in static:
             fixed = all(isinstance(size, int) for size in (*ports[i].shape, *ports[i].strides))
             trusted = fixed and storage_id(args[i]) not in lent and not args[i]._is_view()
-            groups.setdefault((ports[i].mutated, trusted), []).append(i)
+            groups.setdefault(trusted, []).append(i)
         self._in_place = [
-            InPlace(indices, args, written=written, trusted=trusted)
-            for (written, trusted), indices in groups.items()
+            InPlace(indices, args, trusted=trusted) for trusted, indices in groups.items()
         ]
         #: What the recording is given: aliases of static inputs, buffers, and numbers.
         self.values = list(args)

@@ -13,15 +13,8 @@ from torch import Tensor
 
 from torchquilt._compat import capture as private
 
-
-def _address_by_storage(tensor: Tensor) -> int:
-    start: int = private.storage_address(tensor)
-    return start + int(tensor.storage_offset()) * tensor.element_size()
-
-
-#: The address of a tensor's first element. Unlike ``data_ptr``, it does not count as a write to
-#: copy-on-write storage, by which a driver may be watching a weight.
-address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_by_storage)
+#: The address of a tensor's first element.
+address: Callable[[Tensor], int] = Tensor.data_ptr
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -47,7 +47,8 @@ def test_a_private_name_that_has_moved_is_an_error_that_says_so():
 @pytest.mark.parametrize("table", [each.name for each in pkgutil.iter_modules(_compat.__path__)])
 def test_every_private_name_resolves_on_this_torch(table):
     module = importlib.import_module(f"torchquilt._compat.{table}")
-    assert all(getattr(module, name) is not None for name in module.NAMES)
+    absent = () if torch.version.cuda else getattr(module, "CUDA_ONLY", ())
+    assert all(getattr(module, name) is not None for name in module.NAMES if name not in absent)
 
 
 def test_an_untested_torch_gets_one_warning(monkeypatch):

@@ -15,7 +15,6 @@ _find = lazy_names(
         "foreach_copy_": "torch:_foreach_copy_",
         "is_cudagraph_unsafe": "torch._inductor.utils:is_cudagraph_unsafe_fx_node",
         "neg_view": "torch:_neg_view",
-        "storage_address": "torch._C:_data_address",
         "storage_use_count": "torch._C:_storage_Use_Count",
     },
 )

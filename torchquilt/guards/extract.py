@@ -60,6 +60,10 @@ class Extraction:
                     ours += list(self._translate(guard, kind))
                 except Foreign:
                     foreign.append(guard)
+                except AttributeError:
+                    # For ``super()`` in a polyfill, Dynamo names a cell that does not exist.
+                    if kind != "CLASS_MATCH" or not guard.name.endswith(".cell_contents"):
+                        raise
         ours = [guard for guard in ours if not is_incidental(guard)]
         return ours + self._forwards(ours), foreign
 
