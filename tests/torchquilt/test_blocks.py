@@ -209,3 +209,18 @@ def test_a_rewrite_reaches_into_the_block_and_its_gradient():
     tq.compile(model, [swap, tq.ShareRepeats()])(x).sum().backward()
     twin(x).sum().backward()
     assert_close(model.blocks[1].fc.weight.grad, twin.blocks[1].fc.weight.grad)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)]
+)
+def test_blocks_are_traced_once_in_any_mode_and_right_when_sizes_change(mode):
+    model = tower(residual).requires_grad_(False)
+    fast = tq.compile(model, [tq.ShareRepeats(), tq.CUDAGraphRunner()])
+    with mode():
+        for rows in (3, 3, 3, 5, 6, 6):
+            x = torch.randn(rows, 4)
+            assert_close(fast(x), model(x))
+    assert "traced once for 5 calls" in notes(fast, "block")[0]
+    assert "dynamic size" in notes(fast, "block refused")[0]
+    assert (fast.stats.traces, fast.stats.replays, fast.stats.fallbacks) == (2, 3, 0)

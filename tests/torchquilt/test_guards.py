@@ -65,6 +65,9 @@ def changes(patch):
     this = globals()
     return {
         "attribute": lambda m, layer: setattr(layer, "scale", layer.scale - 2),
+        "whole dict": lambda m, layer: object.__setattr__(
+            layer, "__dict__", vars(layer) | {"scale": -1}
+        ),
         "new attribute": lambda m, layer: setattr(layer, "extra", -3),
         "class attribute": lambda m, layer: patch.setattr(Layer, "power", 0),
         "shadowed class attribute": lambda m, layer: setattr(layer, "power", 0),

@@ -5,6 +5,7 @@ since the last call. So the watch remembers the objects on their paths, and comp
 that CPython keeps for each dictionary. It looks closer only where a version has moved.
 """
 
+import itertools
 import operator
 import types
 from collections import OrderedDict
@@ -30,7 +31,9 @@ class Watch:
     def __init__(self, guards: Iterable[Guard], paths: Iterable[Path], values: Values) -> None:
         self._values = values
         self._behind: dict[int, list[_Recheck]] = {}
-        self._dicts: list[dict[Any, Any]] = []
+        #: By id: dictionaries, and the objects that have some of them as their ``__dict__``.
+        self._versioned: dict[int, dict[Any, Any]] = {}
+        self._owned: dict[int, Any] = {}
         self._empty: list[Any] = []
         self._rechecks: list[_Recheck] = []
         self._steps: list[Path] = []
@@ -50,7 +53,12 @@ class Watch:
                 self._watch_value(guard, value)
         self._typed = [value for key, value in typed.items() if key not in tensors]
         self._types = list(map(type, self._typed))
-        self._versions = list(map(dynamo.dict_version, self._dicts))
+        self._owners = list(self._owned.values())
+        self._dicts = [
+            members for key, members in self._versioned.items() if key not in self._owned
+        ]
+        self._groups = [self._behind[key] for key in (*self._owned, *map(id, self._dicts))]
+        self._versions = self._read_versions()
         self._empty = list({id(each): each for each in self._empty}.values())
         self._getters = [getter(path[-1]) for path in self._steps]
         self._parents = [values[path[:-1]] for path in self._steps]
@@ -62,12 +70,11 @@ class Watch:
 
     def quiet(self) -> bool:
         """True if nothing has changed. False says only that the guards must be read in full."""
-        versions = list(map(dynamo.dict_version, self._dicts))
+        versions = self._read_versions()
         if versions != self._versions:
             moved = map(operator.ne, versions, self._versions)
-            for members, has_moved in zip(self._dicts, moved, strict=True):
-                if has_moved and not _all_pass(self._behind[id(members)]):
-                    return False
+            if not all(map(_all_pass, itertools.compress(self._groups, moved))):
+                return False
             self._versions = versions
         found = map(operator.call, self._getters, self._parents)
         return (
@@ -87,6 +94,11 @@ class Watch:
             if path in was and was[path] is not now[path] and was[path[:-1]] is now[path[:-1]]
         ]
 
+    def _read_versions(self) -> list[int]:
+        # Through its owner, so that a ``__dict__`` that was replaced whole shows too.
+        version = dynamo.dict_version
+        return [*map(version, map(vars, self._owners)), *map(version, self._dicts)]
+
     def _watch_step(self, path: Path, typed: dict[int, Any]) -> None:
         step, parent, child = path[-1], self._values[path[:-1]], self._values[path]
         if type(parent) is tuple or step == "{0}.__closure__":
@@ -95,7 +107,8 @@ class Watch:
         if is_item(step) and type(parent) in (dict, OrderedDict):
             members = parent
         elif (name := attribute_of(step)) and _is_own_attribute(parent, name, child):
-            members, typed[id(parent)] = vars(parent), parent
+            members = vars(parent)
+            self._owned[id(members)] = typed[id(parent)] = parent
         if members is None:
             self._steps.append(path)
         else:
@@ -117,8 +130,7 @@ class Watch:
             self._rechecks.append(recheck)
 
     def _behind_version(self, members: dict[Any, Any], recheck: _Recheck) -> None:
-        if id(members) not in self._behind:
-            self._dicts.append(members)
+        self._versioned[id(members)] = members
         self._behind.setdefault(id(members), []).append(recheck)
 
 
