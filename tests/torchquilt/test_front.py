@@ -342,3 +342,25 @@ def test_a_draw_whose_result_is_unused_still_moves_the_generator(requires_grad):
         torch.manual_seed(0)
         results.append([each(x) for _ in range(3)])
     assert_close(*results)
+
+
+def test_a_default_device_is_traced_and_guarded():
+    model, inputs = llama()
+    fast, given = tq.compile(model.eval(), runner_only()), inputs()
+    for _ in range(3):
+        with torch.device("cpu"), torch.no_grad():
+            assert_close(fast(**given).logits, model(**given).logits)
+    assert (fast.stats.traces, fast.stats.replays, fast.stats.fallbacks) == (1, 2, 0)
+    make = tq.compile(lambda x: (x + 1, torch.ones(2)), [])
+    for device in ("cpu", "meta"):
+        x = torch.ones(2)
+        with torch.device(device):
+            assert make(x)[1].device.type == device
+
+
+def test_a_model_of_which_nothing_can_be_traced_says_so():
+    model, x = nn.LSTM(2, 2), torch.randn(3, 1, 2)
+    fast = tq.compile(model, [])
+    with pytest.warns(tq.QuiltWarning, match="nothing was compiled"):
+        assert_close(fast(x), model(x))
+    assert "LSTM" in str(fast.explain())

@@ -133,7 +133,8 @@ class BlockTracer:
 
     def _call(self, variable: Any, tx: Any, kind: Any, path: str, given: Any) -> Any:
         if (
-            dynamo.function_modes()
+            dynamo.mode_stack_state.stack
+            or tx.symbolic_torch_function_state.mode_stack
             or dynamo.functorch_depth()
             or dynamo.graph_inputs.has_user_objects()
         ):

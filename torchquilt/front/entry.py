@@ -20,6 +20,8 @@ from torchquilt.regions.scope import Trace
 if TYPE_CHECKING:
     from torchquilt.artifact.signatures import Signatures
 
+_NOTHING = "it breaks the graph wherever it computes, so nothing was compiled"
+
 
 def enter(quilt_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The outermost frame of every trace."""
@@ -105,9 +107,13 @@ class Entry:
             where = "the model" if code == enter.__code__ else code.co_qualname
             if reason.startswith("tracing failed"):
                 scope.fall_back(where, reason, line)
-            elif code not in self.reported and line is not None:
+            elif reason and code not in self.reported:
                 self.reported.add(code)
                 scope.traces.append(Trace("break", where, reason, line))
+        if not scope.programs and not scope.fallbacks.keys() - {("the model", _NOTHING)}:
+            first = next((trace for trace in scope.traces if trace.kind == "break"), None)
+            if first is not None:
+                scope.fall_back("the model", _NOTHING, first.source)
 
     @contextlib.contextmanager
     def _marked_dynamic(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:

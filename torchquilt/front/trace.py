@@ -95,7 +95,6 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         _true_globals(),
         _collector_paused(),
         compiling(),
-        dynamo.mode_stack_state,
     ):
         try:
             yield

@@ -36,7 +36,7 @@ class Tracer:
         self.fullgraph = fullgraph
         #: The versions of each function. Code objects compare by content.
         self.frames: dict[types.CodeType, list[Frame]] = {}
-        #: Functions that Dynamo cannot trace, with why and where. They run as Python.
+        #: Functions that run as Python, with why and where. No reason: they compute nothing.
         self.skipped: dict[types.CodeType, tuple[str, SourceLine | None]] = {}
         #: Asked before anything is traced. It may raise, or return a frame from elsewhere.
         self.on_miss: Callable[[Call], Frame | None] | None = None
@@ -116,7 +116,7 @@ class Tracer:
                 "Change that line, or leave out fullgraph=True."
             ) from error
         if isinstance(error, dynamo.exc.SkipFrame) and "break" not in str(error).lower():
-            line = None  # there was nothing in it to trace
+            reason = ""  # there was nothing in it to trace
         self.skipped[call.code] = reason if unsupported else f"tracing failed: {reason}", line
         log.info("%s runs as Python", self._where(call), exc_info=error)
 
@@ -134,7 +134,7 @@ class Tracer:
 
         settings = ambient.settings()
         with tracing(self._sizes_seen, self.dynamic), left_unmarked(self.model):
-            with blocks.intercepting():
+            with dynamo.mode_stack_state, blocks.intercepting():
                 traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
             output = traced.tracer_output.output_graph
             with dynamo.compile_context(dynamo.CompileContext(output.dynamo_compile_id)):

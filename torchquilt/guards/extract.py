@@ -109,6 +109,8 @@ class Extraction:
             return *self._global(source.global_name), "{0}()"
         if isinstance(source, kinds.ImportSource):
             return (source.name,)
+        if isinstance(source, kinds.TorchFunctionModeStackSource):
+            return LOCALS, source.name  # like a local, it is looked up on every call
         if not isinstance(source, kinds.ChainedSource):
             raise Foreign
         base, step = self.path(source.base), source._name_template
