@@ -117,9 +117,9 @@ def _onnx_runtime(workload: Workload) -> Entry:
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would spin through the next contestant's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
-    feed = {given.name: workload.inputs[given.name].numpy() for given in session.get_inputs()}
-    return Entry(lambda: torch.from_numpy(session.run(None, feed)[0]))
+    runtime = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+    feed = {given.name: workload.inputs[given.name].numpy() for given in runtime.get_inputs()}
+    return Entry(lambda: torch.from_numpy(runtime.run(None, feed)[0]))
 
 
 @torch.no_grad()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import importlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torchquilt.artifact import archive, passes, sources
@@ -27,6 +25,7 @@ from torchquilt.errors import ArtifactError, QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.compiled import Compiled, wrap
 from torchquilt.front.tracer import Tracer
+from torchquilt.runners.collector import collector_paused
 from torchquilt.transforms import kernel  # noqa: F401  (defines an op that saved graphs may call)
 from torchquilt.transforms.pipeline import Pipeline
 
@@ -68,7 +67,7 @@ def restore(
     script: types.ModuleType | None = None,
 ) -> tuple[Compiled, str | None]:
     """The compiled model; and, if it starts with nothing compiled, the reason."""
-    with archive.reading(source) as reader, _without_collection():
+    with archive.reading(source) as reader, collector_paused():
         foreign = mismatch(reader.manifest)
         try:
             return _restore(reader, model, strict, pipeline, script or sys.modules[MAIN], foreign)
@@ -141,15 +140,3 @@ def _restore(
 
 def _forget(module: str) -> None:
     sys.modules.pop(module, None)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Loading makes many objects and no garbage, and each full collection walks all of torch."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _NOTHING = "it breaks the graph wherever it computes, so nothing was compiled"
 
 
+# Saved files know this function by its name and code, its docstring included. Leave all as is.
 def enter(quilt_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The outermost frame of every trace."""
     return quilt_model(*args, **kwargs)

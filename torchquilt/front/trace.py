@@ -1,7 +1,6 @@
 """Have Dynamo trace one frame, and keep the result as a ``Frame``."""
 
 import contextlib
-import gc
 import sys
 import traceback
 import types
@@ -14,6 +13,7 @@ import torch
 from torchquilt._compat import core, dynamo
 from torchquilt.guards.guards import Guards, Locals
 from torchquilt.regions.source import SourceLine, users_line
+from torchquilt.runners.collector import collector_paused
 
 #: Dynamo leaves these guards out to save time. Ours cost too little for that.
 _GUARD_EVERYTHING = {"skip_guards_on_constant_func_defaults": False}
@@ -93,7 +93,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         # It does not guard a class that it reached through a closure.
         dynamo.replaced(dynamo.builder, "is_from_closure_source", lambda source: False),
         _true_globals(),
-        _collector_paused(),
+        collector_paused(),
         compiling(),
     ):
         try:
@@ -123,18 +123,6 @@ def _true_globals() -> Iterator[None]:
 
     with dynamo.replaced(inliner, "get_globals_source_and_value", find):
         yield
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes many objects that all stay alive, so a collection in it only costs time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,11 @@
 """Skip work in Inductor's code generation that cannot change what it generates."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 from typing import Any
 
-from torchquilt._compat import inductor
+from torchquilt._compat import dynamo, inductor
+from torchquilt.runners.collector import collector_paused
 
 
 @contextlib.contextmanager
@@ -16,7 +16,7 @@ def shortcuts() -> Iterator[None]:
     sets off several. And Inductor asks ``sympy.simplify`` for the stride of each index, though
     in a linear index that is just a coefficient.
     """
-    general, collecting = inductor.cpp_codegen.stride_at_vec_range, gc.isenabled()
+    general = inductor.cpp_codegen.stride_at_vec_range
 
     def stride(index: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
         terms = index.as_coefficients_dict()
@@ -24,11 +24,5 @@ def shortcuts() -> Iterator[None]:
             return index.coeff(variable)
         return general(index, variable, *args, **kwargs)
 
-    gc.disable()
-    inductor.cpp_codegen.stride_at_vec_range = stride
-    try:
+    with collector_paused(), dynamo.replaced(inductor.cpp_codegen, "stride_at_vec_range", stride):
         yield
-    finally:
-        inductor.cpp_codegen.stride_at_vec_range = general
-        if collecting:
-            gc.enable()

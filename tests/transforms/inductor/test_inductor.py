@@ -47,7 +47,6 @@ def test_compiling_leaves_torch_as_it_was():
     assert (inductor.cpp_codegen.stride_at_vec_range, inductor.config.get_config_copy()) == before
 
 
-@inductor.config.patch(fallback_random=True)
 def test_random_draws_are_eagers_even_when_unused_or_transposed():
     def noisy(x):
         torch.rand(3)
