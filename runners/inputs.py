@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchquilt._compat import capture as private
 from torchquilt.regions.port import Port
+from torchquilt.runners import stamps
 from torchquilt.runners.memory import Spans, address, alias, by_dtype, extent, picker, storage_id
 
 _dtype, _shape, _device = attrgetter("dtype"), attrgetter("shape"), attrgetter("device")
@@ -34,10 +35,13 @@ class InPlace:
         # a history is not kept, because its autograd graph would be kept with it.
         trusted = trusted and all(tensor.grad_fn is None for tensor in tensors)
         self._objects = tensors if trusted else (None,)
+        self._stamp = stamps.of_tensors()
 
     def unmoved(self, args: Sequence[Any]) -> bool:
         """Whether these inputs are where, and as, they were recorded."""
-        tensors = self._pick(args)
+        return self._stamp.passes(self._are_unmoved, self._pick(args))
+
+    def _are_unmoved(self, tensors: Sequence[Tensor]) -> bool:
         return list(map(address, tensors)) == self._addresses and (
             all(map(is_, tensors, self._objects)) or _layouts(tensors) == self._layouts
         )

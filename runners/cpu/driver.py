@@ -8,11 +8,12 @@ import torch
 
 from torchquilt._compat import cpu
 from torchquilt.errors import QuiltError
-from torchquilt.runners.cpu import arena, library, recorder
+from torchquilt.runners.cpu import arena, recorder
 from torchquilt.runners.cpu.constants import fold_constants
 from torchquilt.runners.cpu.in_place import update_in_place
 from torchquilt.runners.cpu.kernel import listener
 from torchquilt.runners.cpu.launch_list import LaunchList
+from torchquilt.runners.cpu.library import library
 from torchquilt.runners.cpu.pointwise import to_launches
 from torchquilt.runners.cpu.trace import Step, View, flatten, replace
 from torchquilt.runners.driver import GraphDriver, Recording

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torchquilt._compat import core, cpu
-from torchquilt.runners.cpu import library
 from torchquilt.runners.cpu.kernel import Kernel, empty_strided
+from torchquilt.runners.cpu.library import Library, library
 from torchquilt.runners.cpu.trace import broadcast
 
 #: Shape, strides and dtype.
@@ -100,7 +100,7 @@ class Operators:
         return torch.convolution(image, weight, bias, *steps, transposed, output_padding, groups)
 
     @cached_property
-    def _library(self) -> library.Library | None:
+    def _library(self) -> Library | None:
         return library.load()
 
     @cached_property

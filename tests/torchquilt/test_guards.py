@@ -28,6 +28,10 @@ class Settings:
         return -1 if self.flip else 1
 
 
+class Flipped(Settings):
+    sign = -1
+
+
 class Layer(nn.Module):
     power = 1
 
@@ -76,6 +80,7 @@ def changes(patch):
             setattr(layer, "settings", Settings()),
             setattr(layer.settings, "flip", True),
         ),
+        "own settings' class": lambda m, layer: setattr(layer, "settings", Flipped()),
         "list item": lambda m, layer: layer.order.insert(0, -2),
         "global": lambda m, layer: patch.setitem(this, "SHIFT", 0.25),
         "global dict": lambda m, layer: patch.setitem(TABLE, "gain", 0.5),

@@ -20,7 +20,9 @@ from torchquilt.front.runtime import Runtime
 from torchquilt.front.unused import UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
-from torchquilt.runners.cpu import library
+from torchquilt.runners import stamps
+from torchquilt.runners.cpu.library import library
+from torchquilt.runners.native import Native
 from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.inductor import CompiledRegion
 from torchquilt.transforms.transform import Transform
@@ -51,19 +53,24 @@ def lowerings_data(backend: Backend, encode: Encoder) -> tuple[dict[str, Any], d
 
 
 def native_data(code: Table, scope: Scope) -> dict[str, Any]:
-    """The regions' machine code, and the library that replays on the CPU."""
+    """The regions' machine code, and the libraries that check calls and replay on the CPU."""
     ports = (port for region in scope.regions() for port in (*region.inputs, *region.outputs))
     on_cpu = Tenant in scope.state and any(port.device == torch.device("cpu") for port in ports)
-    replay = library.export_library() if on_cpu else None
-    stored = replay and {"name": replay[0], "library": base64.b64encode(replay[1]).decode()}
-    return {"regions": code.entries, "replay": stored}
+    replay = _library_data(library) if on_cpu else None
+    return {"regions": code.entries, "replay": replay, "stamps": _library_data(stamps.library)}
+
+
+def _library_data(native: Native[Any]) -> dict[str, str] | None:
+    found = native.export()
+    return found and {"name": found[0], "library": base64.b64encode(found[1]).decode()}
 
 
 def load_native(native: dict[str, Any]) -> list[CompiledRegion]:
     """Load what ``native_data`` gave, and return the regions' code."""
     code = list(map(CompiledRegion.from_data, native["regions"]))
-    if replay := native["replay"]:
-        library.install_library(replay["name"], base64.b64decode(replay["library"]))
+    for key, each in ("replay", library), ("stamps", stamps.library):
+        if stored := native.get(key):
+            each.install(stored["name"], base64.b64decode(stored["library"]))
     return code
 
 

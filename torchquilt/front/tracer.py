@@ -21,6 +21,7 @@ from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guards import MODEL, Locals
 from torchquilt.regions.scope import Trace, log
 from torchquilt.regions.source import SourceLine
+from torchquilt.runners import stamps
 
 #: How many versions of one function are traced. Calls that fit none of them then run eagerly.
 MAX_VERSIONS = 32
@@ -121,6 +122,7 @@ class Tracer:
         log.info("%s runs as Python", self._where(call), exc_info=error)
 
     def _trace(self, call: Call) -> Frame:
+        stamps.library.prepare()
         if self._sizes_seen is None:
             self._sizes_seen = collections.defaultdict(dynamo.pgo.CodeState)
         names = Names.of_call(self.model, call.locals)

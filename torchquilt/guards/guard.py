@@ -4,7 +4,7 @@ import enum
 import math
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -153,6 +153,14 @@ TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "lacks attribute": lambda value, name: not hasattr(value, name),
     "not None": lambda value, _: value is not None,
 }
+
+
+def demand(guard: Guard) -> tuple[str, Hashable]:
+    """Two guards that both hold for one value, and have one demand, are the same test."""
+    if guard.kind in ("type", "is", "equals", "length", "keys", "keys in any order"):
+        return guard.kind, None
+    by_value = guard.kind == "same" or type(guard.expected) is str
+    return guard.kind, guard.expected if by_value else id(guard.expected)
 
 
 def complaint(guard: Guard, value: Any) -> tuple[str, str]:

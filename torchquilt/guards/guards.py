@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchquilt.guards.ambient import Ambient
-from torchquilt.guards.guard import TESTS, Guard, complaint
+from torchquilt.guards.guard import TESTS, Guard, complaint, demand
 from torchquilt.guards.paths import LOCALS, Path, Values, expression, getter, vocabulary
 from torchquilt.guards.watch import Watch
 
@@ -109,12 +109,18 @@ class Guards:
                     and getter(path[-1])(values[path[:-1]]) is values[path]
                 )
         watched: list[Guard] = []
-        changing: list[Guard] = []
+        changing: dict[tuple[Any, ...], Guard] = {}
         for guard in self.guards:
-            lasting = lasts[guard.path] and (guard.kind != "same" or lasts[guard.expected])
-            (watched if lasting else changing).append(guard)
+            path = guard.path
+            if lasts[path] and (guard.kind != "same" or lasts[guard.expected]):
+                watched.append(guard)
+                continue
+            # The watch shows that many paths still meet in one object, such as a model's config.
+            end = next((n for n in range(len(path), 0, -1) if lasts[path[:n]]), 0)
+            start = id(values[path[:end]]) if end else None
+            changing.setdefault((start, path[end:], demand(guard)), guard)
         steps = [p for p, lasting in lasts.items() if lasting and len(p) > 1 and p not in anchors]
-        check = self._compile(changing, values, lasts)
+        check = self._compile(changing.values(), values, lasts)
         for path in [path for path in values if not lasts[path]]:
             del values[path]
         values.forget_roots()

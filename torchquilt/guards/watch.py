@@ -9,14 +9,15 @@ import itertools
 import operator
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.guards.guard import TESTS, Guard
+from torchquilt.guards.guard import TESTS, Guard, demand
 from torchquilt.guards.paths import Path, Values, attribute_of, getter, is_item
+from torchquilt.runners import stamps
 
 _IMMUTABLE = (types.NoneType, bool, int, float, str, bytes, frozenset, torch.dtype, torch.device)
 _HEAP_TYPE = 1 << 9
@@ -34,8 +35,10 @@ class Watch:
         #: By id: dictionaries, and the objects that have some of them as their ``__dict__``.
         self._versioned: dict[int, dict[Any, Any]] = {}
         self._owned: dict[int, Any] = {}
-        self._empty: list[Any] = []
+        self._empty: dict[int, dict[Any, Any]] = {}
         self._rechecks: list[_Recheck] = []
+        #: Many paths run through one object, such as a class. What is read of it is read once.
+        self._seen: set[tuple[Any, ...]] = set()
         self._steps: list[Path] = []
         typed: dict[int, Any] = {}
         tensors: dict[int, torch.Tensor] = {}
@@ -51,37 +54,32 @@ class Watch:
                     typed[id(value)] = value
             else:
                 self._watch_value(guard, value)
-        self._typed = [value for key, value in typed.items() if key not in tensors]
-        self._types = list(map(type, self._typed))
-        self._owners = list(self._owned.values())
-        self._dicts = [
-            members for key, members in self._versioned.items() if key not in self._owned
-        ]
-        self._groups = [self._behind[key] for key in (*self._owned, *map(id, self._dicts))]
-        self._versions = self._read_versions()
-        self._empty = list({id(each): each for each in self._empty}.values())
+        self._seen.clear()
+        self._objects = objects = stamps.Objects(
+            typed=tuple(value for key, value in typed.items() if key not in tensors),
+            owners=tuple(self._owned.values()),
+            dicts=tuple(each for key, each in self._versioned.items() if key not in self._owned),
+            sized=tuple(self._empty.values()),
+        )
+        self._types = list(map(type, objects.typed))
+        self._groups = [self._behind[key] for key in (*self._owned, *map(id, objects.dicts))]
+        self._versions = _versions(objects)
         self._getters = [getter(path[-1]) for path in self._steps]
         self._parents = [values[path[:-1]] for path in self._steps]
         self._children = [values[path] for path in self._steps]
         self._tensors = tuple(tensors.values())
-        self._tensors_unchanged = dynamo.TensorGuards(
+        self._tensor_guards = dynamo.TensorGuards(
             *self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        )
+        self._object_stamp, self._tensor_stamp = stamps.of_objects(), stamps.of_tensors()
 
     def quiet(self) -> bool:
         """True if nothing has changed. False says only that the guards must be read in full."""
-        versions = self._read_versions()
-        if versions != self._versions:
-            moved = map(operator.ne, versions, self._versions)
-            if not all(map(_all_pass, itertools.compress(self._groups, moved))):
-                return False
-            self._versions = versions
         found = map(operator.call, self._getters, self._parents)
         return (
-            not any(self._empty)
-            and list(map(type, self._typed)) == self._types
+            self._object_stamp.passes(self._objects_hold, self._objects)
             and all(map(operator.is_, found, self._children))
-            and self._tensors_unchanged(*self._tensors)
+            and self._tensor_stamp.passes(self._tensors_hold, self._tensors)
             and _all_pass(self._rechecks)
         )
 
@@ -94,14 +92,24 @@ class Watch:
             if path in was and was[path] is not now[path] and was[path[:-1]] is now[path[:-1]]
         ]
 
-    def _read_versions(self) -> list[int]:
-        # Through its owner, so that a ``__dict__`` that was replaced whole shows too.
-        version = dynamo.dict_version
-        return [*map(version, map(vars, self._owners)), *map(version, self._dicts)]
+    def _objects_hold(self, objects: stamps.Objects) -> bool:
+        versions = _versions(objects)
+        if versions != self._versions:
+            moved = map(operator.ne, versions, self._versions)
+            if not all(map(_all_pass, itertools.compress(self._groups, moved))):
+                return False
+            self._versions = versions
+        return not any(objects.sized) and list(map(type, objects.typed)) == self._types
+
+    def _tensors_hold(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return bool(self._tensor_guards.check(*tensors))
 
     def _watch_step(self, path: Path, typed: dict[int, Any]) -> None:
         step, parent, child = path[-1], self._values[path[:-1]], self._values[path]
-        if type(parent) is tuple or step == "{0}.__closure__":
+        if type(parent) is tuple or step == "{0}.__closure__" or not self._is_new(id(parent), step):
+            return
+        if step == "type({0})" and not isinstance(parent, torch.Tensor):
+            typed[id(parent)] = parent
             return
         members = None
         if is_item(step) and type(parent) in (dict, OrderedDict):
@@ -119,19 +127,32 @@ class Watch:
             return
         if guard.kind == "length" and type(value) is tuple:
             return
+        if not self._is_new(id(value), *demand(guard)):
+            return
         recheck = (guard.path, TESTS[guard.kind], value, guard.expected)
         on_keys = type(value) in (dict, OrderedDict) and "attribute" not in guard.kind
         if on_keys and not value and guard.kind != "lacks":
-            self._empty.append(value)
+            self._empty[id(value)] = value
         # An OrderedDict can be reordered with no change to its version.
         elif on_keys and (type(value) is dict or guard.kind != "keys"):
             self._behind_version(value, recheck)
         else:
             self._rechecks.append(recheck)
 
+    def _is_new(self, *reading: Any) -> bool:
+        new = reading not in self._seen
+        self._seen.add(reading)
+        return new
+
     def _behind_version(self, members: dict[Any, Any], recheck: _Recheck) -> None:
         self._versioned[id(members)] = members
         self._behind.setdefault(id(members), []).append(recheck)
+
+
+def _versions(objects: stamps.Objects) -> list[int]:
+    # Through its owner, so that a ``__dict__`` that was replaced whole shows too.
+    version = dynamo.dict_version
+    return [*map(version, map(vars, objects.owners)), *map(version, objects.dicts)]
 
 
 def _all_pass(rechecks: list[_Recheck]) -> bool:

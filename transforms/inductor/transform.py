@@ -11,7 +11,7 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.regions.repeats_modules import works
 from torchquilt.regions.scope import Scope
-from torchquilt.runners.cpu import library
+from torchquilt.runners.cpu.library import library
 from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings
 from torchquilt.transforms.inductor.choice import saving, why_unsafe
 from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of

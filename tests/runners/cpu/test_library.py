@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from torchquilt.errors import QuiltWarning
-from torchquilt.runners.cpu import library
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel, empty_strided, reinterpret_tensor
+from torchquilt.runners.cpu.library import library
 from torchquilt.runners.cpu.operators import Operators
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -43,13 +43,15 @@ def scale(tmp_path_factory):
 
 @pytest.fixture
 def exported():
-    return library.export_library()
+    return library.export()
 
 
 @pytest.fixture
 def bare_machine(exported, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHQUILT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    monkeypatch.setattr(library, "_loaded", None)
+    monkeypatch.setattr(library, "_tried", set())
     return tmp_path / "cache"
 
 
@@ -92,21 +94,21 @@ def test_kernel_launches_replay_and_report_their_errors(scale, native, request):
 
 def test_installed_bytes_need_no_compiler(exported, bare_machine):
     assert not replays_a_product_natively()
-    assert library.install_library(*exported)
+    assert library.install(*exported)
     assert replays_a_product_natively()
     assert [path.name for path in (bare_machine / "cpu").iterdir()] == [exported[0]]
 
 
 def test_foreign_or_damaged_bytes_are_not_installed(exported, bare_machine):
     name, contents = exported
-    assert not library.install_library("../" + name, contents)
-    assert not library.install_library(name, contents[:5000])
+    assert not library.install("../" + name, contents)
+    assert not library.install(name, contents[:5000])
     assert library.load() is None
 
 
 def test_a_cache_that_cannot_be_written_still_gives_a_library(exported, bare_machine):
     bare_machine.write_text("a file, not a folder")
-    assert library.install_library(*exported)
+    assert library.install(*exported)
     assert replays_a_product_natively()
 
 

@@ -7,7 +7,7 @@ import torch
 
 import torchquilt as tq
 from tests.models import gpt2, llama
-from torchquilt.runners.cpu import library
+from torchquilt.runners.cpu.library import library
 
 
 def test_replayed_aten_ops_have_eagers_bits():

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchquilt.runners.cpu import dropout, library
+from torchquilt.runners.cpu import dropout
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel
+from torchquilt.runners.cpu.library import library
 from torchquilt.runners.cpu.operators import Operators
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -74,7 +74,8 @@ def test_library_models_run_in_a_process_with_no_compiler_and_no_cache(tmp_path)
     assert "Inductor" in calls["llama"][2]
     torch.save(calls, tmp_path / "calls.pt")
     client = """
-        from torchquilt.runners.cpu import library
+        from torchquilt.runners import stamps
+        from torchquilt.runners.cpu.library import library
         torch.set_grad_enabled(False)
         for name, (kwargs, expected, compilers) in reversed(torch.load("calls.pt").items()):
             fast = tq.load(f"{name}.quilt")
@@ -85,6 +86,7 @@ def test_library_models_run_in_a_process_with_no_compiler_and_no_cache(tmp_path)
             ), (name, fast.stats)
             assert [region.compiler for region in fast.regions.values()] == compilers
         assert library.load() is not None
+        assert stamps.library.load() is not None
     """
     empty = str(tmp_path / "empty")
     run_script(tmp_path, "client.py", client, CXX="absent", PATH=empty, TORCHQUILT_CACHE_DIR=empty)
