@@ -8,6 +8,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import torchquilt as tq
+from torchquilt.guards.watch import versions_are_sound
 from torchquilt.runners import stamps
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -79,6 +80,7 @@ OBJECT_CHANGES = {
 }
 
 
+@pytest.mark.skipif(not versions_are_sound(), reason="no dictionary is stamped on this Python")
 @pytest.mark.parametrize("change", OBJECT_CHANGES)
 def test_an_object_is_checked_again_only_after_a_change(change):
     objects = stamps.Objects((Holder(),), (Holder(),), ({"a": 1}, OrderedDict(a=1)), ({},))

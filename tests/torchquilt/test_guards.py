@@ -1,6 +1,7 @@
 """Whatever a trace read may change between calls, and the next call must notice."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchquilt as tq
+from torchquilt._compat import dynamo
+from torchquilt.guards import watch
+from torchquilt.runners import stamps
 
 SHIFT = 1.0
 TABLE = {"gain": 2.0}
@@ -123,6 +127,14 @@ def test_a_change_after_compiling_is_noticed(change, share, monkeypatch):
     assert not torch.equal(model(x), before)
     assert_close([fast(x), fast(x)], [model(x)] * 2)
     assert fast.stats.fallbacks == 0
+
+
+@pytest.mark.parametrize("change", ["attribute", "whole dict", "own forward", "parameter", "hook"])
+def test_a_change_is_noticed_on_a_python_whose_dictionary_versions_miss_it(change, monkeypatch):
+    monkeypatch.setattr(dynamo, "dict_version", lambda _: 0)
+    monkeypatch.setattr(stamps.library, "load", lambda: None)
+    monkeypatch.setattr(watch, "versions_are_sound", cache(watch.versions_are_sound.__wrapped__))
+    test_a_change_after_compiling_is_noticed(change, False, monkeypatch)
 
 
 @settings(max_examples=5)

@@ -2,9 +2,11 @@
 
 A model's guards number in the thousands, and nearly all read a dictionary that has not changed
 since the last call. So the watch remembers the objects on their paths, and compares the version
-that CPython keeps for each dictionary. It looks closer only where a version has moved.
+that CPython keeps for each dictionary. It looks closer only where a version has moved. On a
+Python whose versions miss some changes, it reads every entry instead.
 """
 
+import functools
 import itertools
 import operator
 import types
@@ -111,16 +113,14 @@ class Watch:
         if step == "type({0})" and not isinstance(parent, torch.Tensor):
             typed[id(parent)] = parent
             return
-        members = None
-        if is_item(step) and type(parent) in (dict, OrderedDict):
-            members = parent
-        elif (name := attribute_of(step)) and _is_own_attribute(parent, name, child):
-            members = vars(parent)
-            self._owned[id(members)] = typed[id(parent)] = parent
-        if members is None:
-            self._steps.append(path)
+        recheck, sound = (path, _leads_to, (getter(step), parent), child), versions_are_sound()
+        if sound and is_item(step) and type(parent) in (dict, OrderedDict):
+            self._behind_version(parent, recheck)
+        elif sound and (name := attribute_of(step)) and _is_own_attribute(parent, name, child):
+            self._owned[id(vars(parent))] = typed[id(parent)] = parent
+            self._behind_version(vars(parent), recheck)
         else:
-            self._behind_version(members, (path, _leads_to, (getter(step), parent), child))
+            self._steps.append(path)
 
     def _watch_value(self, guard: Guard, value: Any) -> None:
         if guard.kind in ("is", "same", "not None") or _is_immutable(value):
@@ -134,7 +134,7 @@ class Watch:
         if on_keys and not value and guard.kind != "lacks":
             self._empty[id(value)] = value
         # An OrderedDict can be reordered with no change to its version.
-        elif on_keys and (type(value) is dict or guard.kind != "keys"):
+        elif on_keys and versions_are_sound() and (type(value) is dict or guard.kind != "keys"):
             self._behind_version(value, recheck)
         else:
             self._rechecks.append(recheck)
@@ -147,6 +147,27 @@ class Watch:
     def _behind_version(self, members: dict[Any, Any], recheck: _Recheck) -> None:
         self._versioned[id(members)] = members
         self._behind.setdefault(id(members), []).append(recheck)
+
+
+@functools.cache
+def versions_are_sound() -> bool:
+    """Whether changing an attribute moves the version of ``__dict__``. Python 3.13.0's does not."""
+
+    class Probe:
+        def __init__(self) -> None:
+            self.value = 0
+
+    probe = Probe()
+    members = vars(probe)
+    versions = [dynamo.dict_version(members)]
+    for count in range(1, 100):  # enough for the interpreter to specialise these stores
+        probe.value = count
+        versions.append(dynamo.dict_version(members))
+        del probe.value
+        versions.append(dynamo.dict_version(members))
+        probe.value = -count
+        versions.append(dynamo.dict_version(members))
+    return len(set(versions)) == len(versions)
 
 
 def _versions(objects: stamps.Objects) -> list[int]:
