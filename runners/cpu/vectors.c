@@ -57,7 +57,9 @@ INLINE Vec load_some(const float *p, Int n) {
     return __builtin_ia32_maskloadps256((const Vec *)p, first(n));
 }
 INLINE void store_some(float *p, Vec v, Int n) {
-    __builtin_ia32_maskstoreps256((Vec *)p, first(n), v);
+    /* A masked store takes dozens of cycles on AMD processors that lack AVX-512. */
+    if (__builtin_expect(n == LANES, 1)) store(p, v);
+    else __builtin_ia32_maskstoreps256((Vec *)p, first(n), v);
 }
 #else
 INLINE Vec load_some(const float *p, Int n) {
