@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from torch.fx import Node
@@ -30,11 +31,18 @@ def link(
 
     returned = {output.name for output in outputs if isinstance(output, Node)}
     last_use = {port.wire: i for i, region in enumerate(regions) for port in region.inputs}
-    lines = [f"[{listed(inputs)}] = args", "args.clear()"]
+    # A sole region takes its inputs in one step. Naming each of hundreds of weights is slow.
+    direct = len(regions) == 1 and len(regions[0].inputs) > 1 and returned.isdisjoint(inputs)
+    lines = ["given = pick(args)" if direct else f"[{listed(inputs)}] = args", "args.clear()"]
     for i, region in enumerate(regions):
         namespace[f"r{i}"] = callables[i] if callables else region.callable
-        read = [port.wire for port in region.inputs]
-        lines.append(f"[{listed([port.wire for port in region.outputs])}] = r{i}({listed(read)})")
+        read, made = ([port.wire for port in ports] for ports in (region.inputs, region.outputs))
+        if direct:
+            position = {wire: n for n, wire in enumerate(inputs)}
+            namespace["pick"] = itemgetter(*map(position.__getitem__, read))
+            lines.append(f"[{listed(made)}] = r0(*given)")
+            continue
+        lines.append(f"[{listed(made)}] = r{i}({listed(read)})")
         if dead := [wire for wire in read if last_use[wire] == i and wire not in returned]:
             lines.append(f"del {listed(dead)}")
     namespace.update((f"c{i}", out) for i, out in enumerate(outputs) if not isinstance(out, Node))

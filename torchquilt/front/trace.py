@@ -17,6 +17,8 @@ from torchquilt.runners.collector import collector_paused
 
 #: Dynamo leaves these guards out to save time. Ours cost too little for that.
 _GUARD_EVERYTHING = {"skip_guards_on_constant_func_defaults": False}
+#: Without it, the bytecode of every call opens and closes a profiler range.
+_NO_RANGES = {"record_runtime_overhead": False}
 _MARK = "_dynamo_static_input_type"
 
 
@@ -84,7 +86,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
     with (
         dynamo.convert_frame.compile_lock,
         core.disable_current_modes(),
-        dynamo.config.patch(options | _GUARD_EVERYTHING),
+        dynamo.config.patch(options | _GUARD_EVERYTHING | _NO_RANGES),
         dynamo.replaced(dynamo.pgo, "_CODE_STATE", sizes_seen),
         dynamo.utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True),
         dynamo.utils.get_metrics_context(),

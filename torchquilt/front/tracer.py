@@ -73,6 +73,11 @@ class Tracer:
 
     def add(self, frame: Frame) -> None:
         """Keep ``frame``, to be tried first."""
+        if MODEL in frame.original.co_varnames and not frame.broken:
+            # No frame hook is set while it runs, so its graphs need not be hidden from one.
+            for name in frame.graphs.keys() & frame.installed.keys():
+                hidden = frame.installed[name]
+                frame.globals[name] = getattr(hidden, "_torchdynamo_orig_callable", hidden)
         self.frames[frame.original] = [frame, *self.frames.get(frame.original, ())]
 
     def refusal(self, frame: Frame, call: Call) -> str:
