@@ -6,7 +6,7 @@
 #define DOT_ROWS 4
 #else
 #define VECS 2
-#define DOT_ROWS 2
+#define DOT_ROWS (LANES == 8 ? 3 : 2)
 #endif
 #define ROWS 6
 #define PANEL (VECS * LANES)
@@ -30,31 +30,22 @@ typedef struct {
     Int m, n, k, a_row, a_col, b_row, b_col, bias_row, c_row;
 } Product;
 
-/* rows by 4 dot products, for operands that both run along k. Each step also fetches weights from
-   `ahead` and moves that on by 4 paces, so memory is busy for as long as the multipliers are. */
-INLINE void dot_tile(const Product *p, const int rows, Int i, Int j, const float **ahead,
-                     Int pace) {
-    const float *b[4], *next = *ahead;
-    UNROLL for (int c = 0; c < 4; c++) b[c] = p->b + (j + c) * p->b_col;
-    Vec sum[DOT_ROWS * 4];
-    UNROLL for (int t = 0; t < rows * 4; t++) sum[t] = (Vec){0};
-    const float *a = p->a + i * p->a_row;
-    Int k = 0, depth = p->k, a_row = p->a_row;
-#define DOT_STEP(LOAD)                                                                            \
-    Vec column[4];                                                                                \
-    UNROLL for (int c = 0; c < 4; c++) column[c] = LOAD(b[c] + k);                                \
-    UNROLL for (int r = 0; r < rows; r++) {                                                       \
-        Vec row = LOAD(a + r * a_row + k);                                                        \
-        UNROLL for (int c = 0; c < 4; c++) sum[r * 4 + c] += row * column[c];                     \
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* The sum of each vector's lanes, for rows of four vectors. */
+#if LANES == 8
+/* Shuffles that cross the two halves of a vector are slow, so only the last step does. */
+#define EVEN_BY_HALF 0, 2, 8, 10, 4, 6, 12, 14
+#define ODD_BY_HALF 1, 3, 9, 11, 5, 7, 13, 15
+INLINE Vec fold_halves(Vec a, Vec b) { return PICK(a, b, EVEN_BY_HALF) + PICK(a, b, ODD_BY_HALF); }
+INLINE void sum_rows(Vec *sum, const int rows, float *sums) {
+    UNROLL for (int t = 0; t < rows * 4; t += 4) {
+        Vec v = fold_halves(fold_halves(sum[t], sum[t + 1]), fold_halves(sum[t + 2], sum[t + 3]));
+        *(Four *)(sums + t) = (Four){v[0], v[1], v[2], v[3]} + (Four){v[4], v[5], v[6], v[7]};
     }
-#define LOAD_REST(address) load_some(address, depth - k)
-    for (; k + LANES <= depth; k += LANES) {
-        UNROLL for (int c = 0; c < 4; c++) __builtin_prefetch(next + c * pace);
-        next += 4 * pace;
-        DOT_STEP(load)
-    }
-    if (k < depth) { DOT_STEP(LOAD_REST) }
-    *ahead = next;
+}
+#else
+INLINE void sum_rows(Vec *sum, const int rows, float *sums) {
     /* Written out, since compilers keep the sums in memory if these levels are a loop. */
 #define FOLD(count)                                                                               \
     UNROLL for (int t = 0; t < count; t += 2) sum[t / 2] = fold(sum[t], sum[MIN(t + 1, count - 1)]);
@@ -62,9 +53,38 @@ INLINE void dot_tile(const Product *p, const int rows, Int i, Int j, const float
     FOLD(rows * 2)
     if (LANES > 4) FOLD(rows)
     if (LANES > 8) FOLD(CEIL(rows, 2))
-    float sums[DOT_ROWS * 4 + LANES];
     UNROLL for (int t = 0; t < rows * 4; t += LANES) store(sums + t, sum[t / LANES]);
-    typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+}
+#endif
+
+/* rows by 4 dot products, for operands that both run along k. Each step also fetches weights from
+   `ahead` and moves that on by 4 paces, so memory is busy for as long as the multipliers are. */
+INLINE void dot_tile(const Product *p, const int rows, Int i, Int j, const float **ahead, Int pace,
+                     const int fetches) {
+    const float *b[4], *next = *ahead;
+    UNROLL for (int c = 0; c < 4; c++) b[c] = p->b + (j + c) * p->b_col;
+    Vec sum[DOT_ROWS * 4];
+    UNROLL for (int t = 0; t < rows * 4; t++) sum[t] = (Vec){0};
+    const float *a = p->a + i * p->a_row;
+    Int k = 0, depth = p->k, a_row = p->a_row;
+#define DOT_STEP(LOAD)                                                                            \
+    Vec row[DOT_ROWS];                                                                            \
+    UNROLL for (int r = 0; r < rows; r++) row[r] = LOAD(a + r * a_row + k);                       \
+    UNROLL for (int c = 0; c < 4; c++) {                                                          \
+        Vec column = LOAD(b[c] + k);                                                              \
+        IN_REGISTER(column);                                                                      \
+        UNROLL for (int r = 0; r < rows; r++) sum[r * 4 + c] += row[r] * column;                  \
+    }
+#define LOAD_REST(address) load_some(address, depth - k)
+    for (; k + LANES <= depth; k += LANES) {
+        UNROLL for (int c = 0; c < fetches; c++) __builtin_prefetch(next + c * pace);
+        next += 4 * pace;
+        DOT_STEP(load)
+    }
+    if (k < depth) { DOT_STEP(LOAD_REST) }
+    *ahead = next;
+    float sums[DOT_ROWS * 4 + LANES];
+    sum_rows(sum, rows, sums);
     const float *bias = p->bias ? p->bias + i * p->bias_row + j : 0;
     float *c = p->c + i * p->c_row + j;
     UNROLL for (int r = 0; r < rows; r++) {
@@ -74,24 +94,32 @@ INLINE void dot_tile(const Product *p, const int rows, Int i, Int j, const float
     }
 }
 
+/* Every row, for 4 columns. */
+INLINE void dot_rows(const Product *p, Int j, const float **ahead, Int pace, const int fetches) {
+    Int i = 0;
+    /* A tile of one row leaves the multipliers waiting, so four rows go as two and two. */
+    for (; i + DOT_ROWS <= p->m && (DOT_ROWS != 3 || p->m - i != 4); i += DOT_ROWS)
+        dot_tile(p, DOT_ROWS, i, j, ahead, pace, fetches);
+    if (DOT_ROWS > 2)
+        for (; i + 2 <= p->m; i += 2) dot_tile(p, 2, i, j, ahead, pace, fetches);
+    if (i < p->m) dot_tile(p, 1, i, j, ahead, pace, fetches);
+}
+
 /* Columns from first up to last, a multiple of 4 of them. Each row of weights is read once. */
 OUTLINE void dot_columns(const Product *given, Int first, Int last) {
     /* Long rows go a stretch at a time over a group of columns, to keep a in the first cache. */
     Int stretches = given->m > DOT_ROWS ? CEIL(given->k, STRETCH) : 1;
     Int stretch = CEIL(CEIL(given->k, stretches), 16) * 16, group = stretches > 1 ? GROUP : 4;
-    Int steps = (given->m / DOT_ROWS + given->m % DOT_ROWS) * (given->k / LANES);
+    Int steps = CEIL(given->m, DOT_ROWS) * (given->k / LANES);
     Int pace = steps ? CEIL(given->k, steps) : 0, lead = group * CEIL(LEAD, given->k);
     for (; first < last; first += group) {
         Product p = *given;
         const float *ahead = p.b + (first + lead) * p.b_col;
         for (Int left = p.k; left > 0; left -= stretch, p.a += stretch, p.b += stretch) {
             p.k = MIN(stretch, left);
-            for (Int j = first; j < MIN(last, first + group); j += 4) {
-                Int i = 0;
-                for (; i + DOT_ROWS <= p.m; i += DOT_ROWS)
-                    dot_tile(&p, DOT_ROWS, i, j, &ahead, pace);
-                for (; i < p.m; i++) dot_tile(&p, 1, i, j, &ahead, pace);
-            }
+            for (Int j = first; j < MIN(last, first + group); j += 4)
+                /* Four paces within a cache line need one fetch. */
+                pace <= 4 ? dot_rows(&p, j, &ahead, pace, 1) : dot_rows(&p, j, &ahead, pace, 4);
             p.bias = p.c, p.bias_row = p.c_row;
         }
     }

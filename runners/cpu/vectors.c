@@ -37,6 +37,13 @@ typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_a
 #define PICK(a, b, lanes) __builtin_shuffle(a, b, (Mask){lanes})
 #endif
 
+/* Keeps a value from being loaded again for each use. */
+#if LANES == 8
+#define IN_REGISTER(v) __asm__("" : "+x"(v))
+#else
+#define IN_REGISTER(v)
+#endif
+
 INLINE Vec load(const float *p) { return *(const Unaligned *)p; }
 INLINE void store(float *p, Vec v) { *(Unaligned *)p = v; }
 INLINE Vec splat(float x) { return x - (Vec){0}; }
