@@ -97,10 +97,18 @@ def _trace(call: Any, passes: list[Transform], dynamic: bool | None, device: str
                 raise
             why = f"with made-up values, {_first_line(error)}"
             scope.traces.append(Trace("stopped", "the model", why, _line_of(error)))
-    for line in dict.fromkeys(stand_in.guesses):
-        if line and not line.file.startswith("<eval_with_key>"):  # inside a graph, none matters
+    for line in dict.fromkeys(_placed(line, scope) for line in stand_in.guesses if line):
+        if not line.file.startswith("<eval_with_key>"):  # inside a graph, none matters
             scope.traces.append(Trace("guess", "the model", "it takes them to be ones", line))
     return scope
+
+
+def _placed(line: SourceLine, scope: Scope) -> SourceLine:
+    """On Python 3.13, the test that Dynamo leaves at a break has its function's first line."""
+    if not line.code.lstrip().startswith(("def ", "@")):
+        return line
+    breaks = (trace.source for trace in scope.traces if trace.kind == "break" and trace.source)
+    return min((at for at in breaks if at.file == line.file and at.line > line.line), default=line)
 
 
 def _backward(result: Any) -> None:
