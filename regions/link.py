@@ -1,8 +1,9 @@
 """Wire regions together into one callable."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
+from types import CodeType
 from typing import Any
 
 from torch.fx import Node
@@ -48,9 +49,15 @@ def link(
     namespace.update((f"c{i}", out) for i, out in enumerate(outputs) if not isinstance(out, Node))
     results = [variables[o.name] if isinstance(o, Node) else f"c{i}" for i, o in enumerate(outputs)]
     lines.append(f"return [{', '.join(results)}]")
-    exec(compile("\n    ".join(["def run(args):", *lines]), f"<quilt {name}>", "exec"), namespace)
+    exec(_compiled("\n    ".join(["def run(args):", *lines]), f"<quilt {name}>"), namespace)
     run: Callable[[list[Any]], list[Any]] = namespace.pop("run")
     return run
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str, file: str) -> CodeType:
+    """Each capture of a run of regions links it again."""
+    return compile(source, file, "exec")
 
 
 class Joined:

@@ -32,8 +32,8 @@ def storage_id(tensor: Tensor) -> int:
 
 def extent(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous() or tensor.numel() == 0:
+        return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
 

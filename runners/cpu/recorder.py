@@ -77,7 +77,7 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
         self._buffers[storage] = Buffer(storage.nbytes())
 
     def launching(self, kernel: Kernel, args: Sequence[Any]) -> None:
-        views = replace(args, torch.Tensor, self.view)
+        views = [self.view(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
         written = [view for view, writes in zip(views, kernel.writes, strict=True) if writes]
         self._save_contents(written)
         self.steps.append(Step(kernel, views, written=written))

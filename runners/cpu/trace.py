@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,11 +81,12 @@ class Step:
     results: Sequence[Any] = ()
     made: Sequence[View] = ()
 
-    def views(self) -> Iterator[View]:
+    def views(self) -> list[View]:
         """Every view that it touches."""
-        for value in flatten([self.args, list(self.kwargs.values()), self.made]):
-            if type(value) is View:
-                yield value
+        values = self.args  # a kernel's are flat, and it makes nothing
+        if not isinstance(self.function, Kernel):
+            values = flatten([self.args, list(self.kwargs.values()), self.made])
+        return [value for value in values if type(value) is View]
 
     def named(self) -> dict[str, Any]:
         """An operator's arguments by name, defaults included."""

@@ -10,7 +10,7 @@ import torch
 from torchquilt.guards.ambient import Ambient
 from torchquilt.guards.guard import TESTS, Guard, complaint, demand
 from torchquilt.guards.paths import LOCALS, Path, Values, expression, getter, vocabulary
-from torchquilt.guards.watch import Watch
+from torchquilt.guards.watch import Watch, tensor_check
 
 Locals = dict[str, Any]
 
@@ -158,6 +158,12 @@ class Guards:
                 test = f"{constant(TESTS[kind])}({value}, {constant(expected)})"
             if kind == "type":
                 test = f"(type({value}) is {constant(expected.value)} or {test})"
+            elif kind == "equals":
+                test = f"({value} is {constant(expected)} or {test})"
+            elif kind == "lacks":
+                test = f"(type({value}) is dict and {constant(expected)} not in {value} or {test})"
+            elif kind == "tensor" and _is_dense(values[path]):
+                test = f"({constant(tensor_check(values[path]))}({value}) or {test})"
             lines.append(f"if not {test}: return False")
         if ids := [f"id({found(path)})" for path in self.distinct if not lasts[path]]:
             others = constant({id(values[path]) for path in self.distinct if lasts[path]})
@@ -169,6 +175,11 @@ class Guards:
         exec(compile(source, "<quilt guards>", "exec"), namespace)
         hold: Callable[[Locals], bool] = namespace.pop("hold")
         return hold
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
 class _Quick(NamedTuple):

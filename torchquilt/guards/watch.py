@@ -70,9 +70,7 @@ class Watch:
         self._parents = [values[path[:-1]] for path in self._steps]
         self._children = [values[path] for path in self._steps]
         self._tensors = tuple(tensors.values())
-        self._tensor_guards = dynamo.TensorGuards(
-            *self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
+        self._tensor_check = tensor_check(*self._tensors)
         self._object_stamp, self._tensor_stamp = stamps.of_objects(), stamps.of_tensors()
 
     def quiet(self) -> bool:
@@ -104,7 +102,7 @@ class Watch:
         return not any(objects.sized) and list(map(type, objects.typed)) == self._types
 
     def _tensors_hold(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return bool(self._tensor_guards.check(*tensors))
+        return self._tensor_check(*tensors)
 
     def _watch_step(self, path: Path, typed: dict[int, Any]) -> None:
         step, parent, child = path[-1], self._values[path[:-1]], self._values[path]
@@ -147,6 +145,13 @@ class Watch:
     def _behind_version(self, members: dict[Any, Any], recheck: _Recheck) -> None:
         self._versioned[id(members)] = members
         self._behind.setdefault(id(members), []).append(recheck)
+
+
+def tensor_check(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A native test that other tensors are like these in all but their values and addresses."""
+    guards = dynamo.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 @functools.cache

@@ -80,7 +80,7 @@ class CompiledRegion:
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledRegion.from_data, (self.to_data(),)
 
-    @property
+    @functools.cached_property
     def transparent(self) -> bool:
         """Whether the CPU driver may record its launches: no branch in it depends on data."""
         return not _READS_DATA.search(self.wrapper)
