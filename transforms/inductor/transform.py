@@ -14,6 +14,7 @@ from torchquilt.regions.scope import Scope
 from torchquilt.runners.cpu.library import library
 from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings
 from torchquilt.transforms.inductor.choice import saving, why_unsafe
+from torchquilt.transforms.inductor.images import pass_channels_last
 from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
 from torchquilt.transforms.inductor.toolchain import has_compiler
@@ -66,6 +67,10 @@ class Inductor(Transform):
         """The keyword arguments that build an equal pass."""
         settings = dict(self.settings) or None
         return {"skip": self.skip, "options": settings, "min_saving": self.min_saving}
+
+    def cut(self, program: Program) -> None:
+        """Give the cuts between convolutions the layout that the compiled code works in."""
+        pass_channels_last(program, lambda each: _is_free(each) and not is_skipped(each, self.skip))
 
     def apply(self, program: Program) -> Program:
         """Give every region that can have one, and gains from one, a compiled callable."""
