@@ -104,6 +104,13 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
             dynamo.TensorifyState.clear()
 
 
+def modes_set_aside() -> Any:
+    """Hand the torch function modes to Dynamo. In torch 2.11 it takes them by itself."""
+    around_trace = dynamo.convert_frame.preserve_global_state(lambda: None).__code__
+    takes_them = "torch_function_mode_stack_state_mgr" in around_trace.co_names
+    return contextlib.nullcontext() if takes_them else dynamo.mode_stack_state
+
+
 @contextlib.contextmanager
 def _true_globals() -> Iterator[None]:
     """Before torch 2.14, Dynamo finds a function's globals by importing their ``__name__``.

@@ -15,7 +15,16 @@ from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks import BlockTracer
 from torchquilt.front.names import Names, parameter_names
-from torchquilt.front.trace import Call, Frame, left_unmarked, line_of, run_dynamo, summary, tracing
+from torchquilt.front.trace import (
+    Call,
+    Frame,
+    left_unmarked,
+    line_of,
+    modes_set_aside,
+    run_dynamo,
+    summary,
+    tracing,
+)
 from torchquilt.guards import ambient
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guards import MODEL, Locals
@@ -141,7 +150,7 @@ class Tracer:
 
         settings = ambient.settings()
         with tracing(self._sizes_seen, self.dynamic), left_unmarked(self.model):
-            with dynamo.mode_stack_state, blocks.intercepting():
+            with modes_set_aside(), blocks.intercepting():
                 traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
             output = traced.tracer_output.output_graph
             with dynamo.compile_context(dynamo.CompileContext(output.dynamo_compile_id)):
