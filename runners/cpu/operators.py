@@ -152,7 +152,7 @@ def _results(op: Callable[..., Any], *layouts: Layout | None) -> list[Layout]:
     return [(tuple(result.shape), result.stride(), result.dtype) for result in results]
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def _plan_product(a: Layout, b: Layout, bias: Layout | None, out: Layout) -> tuple[int, ...] | None:
     if not _suit(a, b, bias, out) or len(out[0]) not in (2, 3):
         return None
@@ -174,7 +174,7 @@ def _plan_product(a: Layout, b: Layout, bias: Layout | None, out: Layout) -> tup
     return (*product, batch, a_batch, b_batch, bias_batch, c_batch)
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def _plan_attention(
     q: Layout, k: Layout, v: Layout, mask: Layout | None
 ) -> tuple[list[Layout], list[int]] | None:
@@ -192,7 +192,7 @@ def _plan_attention(
     return [out, log_sum], [*words, batch, heads, heads // shared, queries, keys, width]
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def _plan_convolution(
     image: Layout, weight: Layout, bias: Layout | None, *steps: tuple[int, ...]
 ) -> tuple[Layout, list[int]] | None:
