@@ -6,6 +6,7 @@ are right whatever runs the regions, and Inductor fuses them into their neighbou
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -70,7 +71,7 @@ def _permuted(source: Node, order: list[int], like: Node) -> list[Node]:
     graph = source.graph
     with graph.inserting_before(graph.output_node()):
         view = graph.call_function(aten.permute.default, (source, order))
-        dense = {"memory_format": torch.contiguous_format}
+        dense: dict[str, Any] = {"memory_format": torch.contiguous_format}
         copy = graph.call_function(aten.clone.default, (view,), dense)
     place = {key: value for key, value in like.meta.items() if key != "tensor_meta"}
     with faking([source]):
