@@ -16,6 +16,11 @@ def is_op(target: Any) -> bool:
     return isinstance(target, core.OpOverload)
 
 
+def packet_of(node: Node) -> Any:
+    """The op that ``node`` calls, whichever overload it is, such as ``aten.add``; or None."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 @lru_cache(maxsize=2048)
 def _annotated(op: Any, writes: bool) -> tuple[tuple[int, str], ...]:
     return tuple(

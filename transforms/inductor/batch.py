@@ -14,10 +14,11 @@ from torchquilt.regions.canonical import canonical, digest
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, log
 from torchquilt.transforms.inductor.cache import DiskCache, own_code
-from torchquilt.transforms.inductor.code import CompiledRegion, host_features
+from torchquilt.transforms.inductor.code import CompiledRegion, host_features, supplied
 from torchquilt.transforms.inductor.general import InductorCallable
 from torchquilt.transforms.inductor.layouts import layouts_of
 from torchquilt.transforms.inductor.lower import lower
+from torchquilt.transforms.inductor.source import split
 from torchquilt.transforms.inductor.toolchain import Toolchain
 from torchquilt.transforms.transform import Stage
 
@@ -105,7 +106,8 @@ class Batch:
             with inductor.config.patch(dict(self._options)):
                 self._toolchain = Toolchain()
             pool.submit(self._toolchain.header_flags)
-        sources, constants = lower(region, self._options)
+        module, constants = lower(region, self._options)
+        sources = split(module, {*supplied(), *constants})
         build = pool.submit(self._toolchain.build, sources.cpp) if sources.kernels else None
 
         def finish() -> CompiledRegion:

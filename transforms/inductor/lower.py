@@ -14,9 +14,7 @@ from torch.fx import GraphModule, Node
 from torchquilt._compat import inductor
 from torchquilt.regions.effects import is_random, memory_of
 from torchquilt.regions.region import Region
-from torchquilt.transforms.inductor.code import supplied
 from torchquilt.transforms.inductor.shortcuts import shortcuts
-from torchquilt.transforms.inductor.source import Sources, split
 from torchquilt.transforms.inductor.tracing import alone, draws, settings_for
 
 aten = torch.ops.aten
@@ -27,7 +25,7 @@ class Unfaithful(Exception):
     """Inductor's code would not do what the region does."""
 
 
-def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str, torch.Tensor]]:
+def lower(region: Region, options: Mapping[str, Any]) -> tuple[str, dict[str, torch.Tensor]]:
     """The source that Inductor generates for ``region``, and the constants that it names."""
     settings = {
         "graph_partition": False,
@@ -64,7 +62,7 @@ def lower(region: Region, options: Mapping[str, Any]) -> tuple[Sources, dict[str
         _check_draws(graph, len(drawn))
     if graph.torchbind_constants:
         raise Unfaithful("it holds an object that is not a tensor")
-    return split(module, {*supplied(), *graph.constants}), dict(graph.constants)
+    return module, dict(graph.constants)
 
 
 def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -> GraphModule:

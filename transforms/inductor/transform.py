@@ -13,8 +13,9 @@ from torchquilt.regions.repeats_modules import works
 from torchquilt.regions.scope import Scope
 from torchquilt.runners.cpu.library import library
 from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings
-from torchquilt.transforms.inductor.choice import saving, why_unsafe
+from torchquilt.transforms.inductor.choice import saving
 from torchquilt.transforms.inductor.images import pass_channels_last
+from torchquilt.transforms.inductor.safety import why_unsafe
 from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
 from torchquilt.transforms.inductor.toolchain import has_compiler
