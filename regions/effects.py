@@ -87,6 +87,18 @@ def is_random(node: Node) -> bool:
     return is_op(target) and torch.Tag.nondeterministic_seeded in target.tags
 
 
+def draws(node: Node) -> bool:
+    """Whether ``node`` does take random numbers. Attention without dropout does not."""
+    if not is_random(node):
+        return False
+    target: Any = node.target
+    for position, argument in enumerate(target._schema.arguments):
+        if argument.name == "dropout_p":
+            given = dict(enumerate(node.args)).get(position, node.kwargs.get("dropout_p", 0))
+            return bool(given != 0)
+    return True
+
+
 def is_ordered(node: Node) -> bool:
     """Whether ``node`` may touch hidden state: a generator, a process group, or anything at all."""
     target: Any = node.target

@@ -16,9 +16,11 @@ _find = lazy_names(
         "TracingContext": "torch._guards:TracingContext",
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
         "config": "torch._functorch.config",
+        "cse": "torch._functorch.compile_utils:fx_graph_cse",
         "graph_compile": "torch._functorch._aot_autograd.graph_compile",
         "inductor_config": "torch._inductor.config",
         "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+        "partitioners": "torch._functorch.partitioners",
         "tracing": "torch._guards:tracing",
     },
 )

@@ -11,10 +11,11 @@ from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
 from torchquilt.front.aliasing import Aliasing
 from torchquilt.front.inline import inline_blocks, lower_blocks
+from torchquilt.front.partition import split_joint
 from torchquilt.front.runtime import Boxed, Runtime, noting
 from torchquilt.front.unused import UnusedOutputs
 from torchquilt.regions.port import NAME, ORIGIN, Origin
-from torchquilt.regions.program import Direction, Program
+from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.regions.tidy import tidy
@@ -102,8 +103,8 @@ class Lowering:
         return run
 
     def _split(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
-        forward, backward = autograd.min_cut(joint, inputs, **options)
-        returned = len(forward.graph.output_node().args[0])
+        forward, backward = split_joint(joint, inputs, **options)
+        returned = len(results_of(forward.graph))
         self._saved_outputs = returned - options["num_fwd_outputs"]
         taken = backward.graph.find_nodes(op="placeholder")
         if sum(node.name.startswith("tangents") for node in taken) > 1:

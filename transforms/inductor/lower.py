@@ -12,10 +12,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import inductor
-from torchquilt.regions.effects import is_random, memory_of
+from torchquilt.regions.effects import draws, is_random, memory_of
 from torchquilt.regions.region import Region
 from torchquilt.transforms.inductor.shortcuts import shortcuts
-from torchquilt.transforms.inductor.tracing import alone, draws, settings_for
+from torchquilt.transforms.inductor.tracing import alone, settings_for
 
 aten = torch.ops.aten
 _DRAW = "quilt_draw"

@@ -5,23 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from torchquilt._compat import core, inductor
-from torchquilt.regions.effects import is_random
+from torchquilt.regions.effects import draws
 from torchquilt.regions.region import Region
-
-
-def draws(node: Node) -> bool:
-    """Whether ``node`` does take random numbers. Attention without dropout does not."""
-    if not is_random(node):
-        return False
-    target: Any = node.target
-    for position, argument in enumerate(target._schema.arguments):
-        if argument.name == "dropout_p":
-            given = dict(enumerate(node.args)).get(position, node.kwargs.get("dropout_p", 0))
-            return bool(given != 0)
-    return True
 
 
 def settings_for(region: Region, options: Mapping[str, Any]) -> dict[str, Any]:
