@@ -11,7 +11,7 @@ from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.repeats import Block, label_repeats
-from torchquilt.regions.repeats_modules import Call, call_tree, outermost, repeated
+from torchquilt.regions.repeats.modules import Call, call_tree, outermost, repeated
 from torchquilt.regions.source import ModuleCall, modules_of
 from torchquilt.transforms.matching import PatternTransform, nearest
 from torchquilt.transforms.transform import Stage

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchquilt._compat import saving
 from torchquilt.artifact.shapes import Fakes, outline
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
-from torchquilt.front.block_op import Site
+from torchquilt.front.blocks.op import Site
 from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.source import source_of

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
 from torchquilt.front.aliasing import Aliasing
-from torchquilt.front.inline import inline_blocks, lower_blocks
+from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.partition import split_joint
 from torchquilt.front.runtime import Boxed, Runtime, noting
 from torchquilt.front.unused import UnusedOutputs

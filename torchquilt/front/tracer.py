@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchquilt._compat import dynamo
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
-from torchquilt.front.blocks import BlockTracer
+from torchquilt.front.blocks.calls import BlockTracer
 from torchquilt.front.names import Names, parameter_names
 from torchquilt.front.trace import (
     Call,

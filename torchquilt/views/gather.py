@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
-from torchquilt.regions.repeats_difference import first_difference
+from torchquilt.regions.repeats.difference import first_difference
 from torchquilt.regions.scope import Scope
 from torchquilt.regions.source import SourceLine, source_of
 from torchquilt.runners.tenant import Tenant

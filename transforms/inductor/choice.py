@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from torchquilt.regions.effects import packet_of
 from torchquilt.regions.region import Region
-from torchquilt.regions.repeats_modules import works
+from torchquilt.regions.repeats.modules import works
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)

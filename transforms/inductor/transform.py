@@ -9,7 +9,7 @@ from torchquilt._compat import inductor
 from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import AtenCallable, Region
-from torchquilt.regions.repeats_modules import works
+from torchquilt.regions.repeats.modules import works
 from torchquilt.regions.scope import Scope
 from torchquilt.runners.cpu.library import library
 from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings

@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd
-from torchquilt.front.block_op import Block, Site, op, site_of
+from torchquilt.front.blocks.op import Block, Site, op, site_of
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program
 from torchquilt.transforms.pipeline import Pipeline

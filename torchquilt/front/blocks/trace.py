@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core, dynamo
-from torchquilt.front.block_op import Block, Layout, Modes
+from torchquilt.front.blocks.op import Block, Layout, Modes
+from torchquilt.front.blocks.writes import CONSTANTS, Writes, writes_of
 from torchquilt.front.names import Names
 from torchquilt.front.trace import Call, run_dynamo, summary
-from torchquilt.front.writes import CONSTANTS, Writes, writes_of
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.guards import Failure, first_failure

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from torchquilt.regions.repeats_modules import shapes_read, works
+from torchquilt.regions.repeats.modules import shapes_read, works
 
 aten = torch.ops.aten
 #: Views that pick one iteration's share of a tensor. Their indices differ by design.

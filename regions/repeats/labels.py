@@ -10,12 +10,9 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from torchquilt.regions.port import ORIGIN, Origin
-from torchquilt.regions.repeats_difference import first_difference
-from torchquilt.regions.repeats_loops import PICKS, loops, token
-from torchquilt.regions.repeats_modules import Call
+from torchquilt.regions.repeats.loops import PICKS, loops, token
+from torchquilt.regions.repeats.modules import Call
 from torchquilt.regions.source import modules_of, source_of
-
-__all__ = ["Block", "first_difference", "label_repeats"]
 
 
 class Block(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.front.block_op import Layout, Modes, Site
-from torchquilt.front.block_trace import (
+from torchquilt.front.blocks.op import Layout, Modes, Site
+from torchquilt.front.blocks.trace import (
     NAMES,
     Argument,
     Refused,
@@ -20,8 +20,8 @@ from torchquilt.front.block_trace import (
     moved_source,
     trace_block,
 )
+from torchquilt.front.blocks.writes import writes_of
 from torchquilt.front.names import Names
-from torchquilt.front.writes import writes_of
 from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.paths import LOCALS, Values
