@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from tests import simulated_gpu
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -27,8 +29,20 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     return torch.device(request.param)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("simulated"):
+            item.add_marker("cuda")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not simulated_gpu.is_active():
+        pytest.skip("needs the simulated GPU: run scripts/test-cuda.sh on a machine with no GPU")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA: run scripts/test-cuda.sh")

@@ -128,7 +128,7 @@ class TestCpuDriver(testing.DriverConformance):
     driver = CpuDriver
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 class TestCudaDriver(testing.DriverConformance):
     driver = CudaDriver
     device = "cuda"
