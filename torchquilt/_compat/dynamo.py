@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchquilt._compat import lazy_names
+from torchquilt._compat.lock import compile_lock
 
 _find = lazy_names(
     globals(),
@@ -64,13 +65,21 @@ def __getattr__(name: str) -> Any:
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set one of torch's attributes for the length of a trace. Hold Dynamo's lock meanwhile."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    """Set one of torch's attributes for the length of a block, which holds the compile lock.
+
+    If ``value`` wraps the present attribute, take the lock before reading that.
+    """
+    with compile_lock():
+        before, was_own = getattr(owner, name), name in vars(owner)
+        before = vars(owner)[name] if was_own else before
+        try:
+            setattr(owner, name, value)
+            yield
+        finally:
+            if was_own or name not in vars(owner):
+                setattr(owner, name, before)
+            else:
+                delattr(owner, name)
 
 
 def guard_manager(holds: Callable[[dict[str, Any]], bool]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchquilt._compat import core, dynamo
+from torchquilt._compat.lock import compile_lock
 from torchquilt.guards.guards import Guards, Locals
 from torchquilt.regions.source import SourceLine, users_line
 from torchquilt.runners.collector import collector_paused
@@ -84,7 +85,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
     dynamo.TorchPatcher.patch()
     compiling = getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)
     with (
-        dynamo.convert_frame.compile_lock,
+        compile_lock(),
         core.disable_current_modes(),
         dynamo.config.patch(options | _GUARD_EVERYTHING | _NO_RANGES),
         dynamo.replaced(dynamo.pgo, "_CODE_STATE", sizes_seen),

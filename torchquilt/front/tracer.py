@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.lock import compile_lock
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
@@ -70,7 +71,7 @@ class Tracer:
         """The version to run for ``call``, traced now if need be. None means: run it as it is."""
         if call.code in self.skipped:
             return None
-        with dynamo.convert_frame.compile_lock:
+        with compile_lock():
             frame = self.find(call.code, call.locals)
             if frame is not None and frame.globals is not call.globals:
                 return None  # equal code in another module

@@ -81,9 +81,14 @@ class Guards:
             return failure
         if len({id(values[path]) for path in self.distinct}) < len(self.distinct):
             return Failure("the tensors", "different objects", "one tensor twice")
+        names = {**vocabulary(), **self.roots, LOCALS: local} if self.sizes else {}
         for condition in self.sizes:
-            if not eval(condition, {**vocabulary(), **self.roots, LOCALS: local}):
-                return Failure("the sizes", condition, "others")
+            try:
+                if not eval(condition, names):
+                    return Failure("the sizes", condition, "others")
+            # No guard covers the tensor that a view is of: there may be none, or of another rank.
+            except (AttributeError, IndexError, ArithmeticError):
+                return Failure("the sizes", condition, "a tensor with no such size")
         if self.foreign_check is not None and not self.foreign_check(local):
             return Failure(", ".join(self.foreign), "what was traced", "something else")
         return None
