@@ -11,13 +11,15 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
+def examples_of(page):
+    return "\n".join(EXAMPLE.findall(page.read_text()))
+
+
 @pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [p for p in PAGES if examples_of(p)], ids=lambda p: p.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (script := tmp_path / "page.py").write_text("\n".join(EXAMPLE.findall(page.read_text())))
+    (script := tmp_path / "page.py").write_text(examples_of(page))
     runpy.run_path(str(script), run_name="page")
 
 

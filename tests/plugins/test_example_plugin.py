@@ -17,9 +17,13 @@ EXAMPLE = ROOT / "examples" / "quilt-swiglu"
 
 
 def test_the_example_plugin_installs_and_passes_its_tests(tmp_path):
+    install_and_test(EXAMPLE, tmp_path)
+
+
+def install_and_test(example, tmp_path):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    source, home = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "venv"
+    source, home = shutil.copytree(example, tmp_path / "source"), tmp_path / "venv"
     venv.create(home, symlinks=True)
     # The new environment borrows this one's packages, so that nothing is downloaded.
     borrowed = [f"import site; site.addsitedir({each!r})" for each in site.getsitepackages()]

@@ -42,16 +42,18 @@ def program_data(
     program: Program, unwrapped: Unwrapped, encode: Encoder, code: Table
 ) -> dict[str, Any]:
     """``program`` as it was before its WRAP passes. ``code`` collects the native code."""
+    regions = []
+    for region in program.regions.values():
+        regions.append(region_data(region, unwrapped.callables.get(region), encode, code))
+        if region in unwrapped.capturable:  # or a pass after the runner would come before it
+            regions[-1]["data"].pop("no_capture", None)
     return {
         "name": program.name,
         "direction": program.direction,
         "saved_outputs": program.saved_outputs,
         "history": history_data(program.history[: unwrapped.passes]),
         "graph": graph_data(program.graph_module, encode),
-        "regions": [
-            region_data(region, unwrapped.callables.get(region), encode, code)
-            for region in program.regions.values()
-        ],
+        "regions": regions,
     }
 
 

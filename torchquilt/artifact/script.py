@@ -15,6 +15,11 @@ def stand_in() -> types.ModuleType:
     return types.ModuleType(f"{_STAND_IN}{uuid.uuid4().hex[:8]}")
 
 
+def is_stand_in(script: types.ModuleType) -> bool:
+    """Whether ``script`` was filled from a file."""
+    return script.__name__.startswith(_STAND_IN)
+
+
 def is_script(name: str | None) -> bool:
     """Whether ``name`` is that of a script's module, in this process or another."""
     return name in (MAIN, "__mp_main__") or str(name).startswith(_STAND_IN)

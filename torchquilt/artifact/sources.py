@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torchquilt.artifact.script import MAIN, module_named
+from torchquilt.artifact.script import MAIN, is_stand_in, module_named
 from torchquilt.front.entry import enter
 from torchquilt.regions.canonical import code_digest, digest
 
@@ -50,7 +50,11 @@ def traced_sources(codes: Iterable[types.CodeType], script: types.ModuleType) ->
 def first_change(sources: Iterable[TracedSource], script: types.ModuleType) -> str | None:
     """Say which of ``sources`` is no longer what was traced. Imports their modules."""
     for source in sources:
-        if source.binding is not None:
+        # Our own functions move between releases, and what an earlier one traced stays valid.
+        is_ours = source.module.partition(".")[0] == "torchquilt"
+        # What stands in for the saving script holds the file's own code, and only part of it.
+        is_stored = source.module == MAIN and is_stand_in(script)
+        if source.binding is not None and not is_ours and not is_stored:
             try:
                 module = module_named(source.module, script)
             except ImportError as error:

@@ -31,6 +31,8 @@ class Unwrapped(NamedTuple):
 
     callables: dict[Region, RegionCallable | None]
     passes: int
+    #: The regions that nothing had kept out of captures yet.
+    capturable: set[Region]
 
 
 class Lowering:
@@ -93,7 +95,8 @@ class Lowering:
     def finish(self, program: Program) -> Boxed:
         """Run the WRAP passes on a compiled or loaded program, and link its regions."""
         callables = {region: vars(region).get("callable") for region in program.regions.values()}
-        self.unwrapped[program.direction] = Unwrapped(callables, len(program.history))
+        capturable = {region for region in callables if "no_capture" not in region.data}
+        self.unwrapped[program.direction] = Unwrapped(callables, len(program.history), capturable)
         self.pipeline.run_stages(program, Stage.WRAP)
         program.scope.programs[program.name] = program
         for observer in program.scope.observers:

@@ -91,3 +91,14 @@ def test_a_spawned_process_runs_it_without_tracing():
         )
     assert_close(torch.tensor(result), expected)
     assert traces == 0
+
+
+@pytest.mark.parametrize("last", [tq.CheckNaN(), tq.TimeRegions()], ids=str)
+@torch.no_grad()
+def test_a_pass_after_the_runner_does_not_keep_a_copy_from_capturing(last):
+    fast, x = tq.compile(Net().eval(), [*QUICK, last]), torch.rand(3, 4)
+    fast(x)
+    twin = copy.deepcopy(fast)
+    for _ in range(3):
+        assert_close(twin(x), fast.original(x))
+    assert twin.stats.traces == 0 and twin.stats.replays > 0
