@@ -17,7 +17,7 @@ from torchquilt.front.aliasing import Aliasing
 from torchquilt.front.backend import Backend
 from torchquilt.front.lowering import OUTLINE, Lowering
 from torchquilt.front.runtime import Runtime
-from torchquilt.front.unused import UnusedOutputs
+from torchquilt.front.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
@@ -106,7 +106,8 @@ def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str
         "programs": stored,
         "autograd": [runtime.maker, encode.pickled(runtime.arguments), runtime.autocast],
         "aliasing": aliasing and [aliasing.tensors, sorted(aliasing.mutated), aliasing.overlaps],
-        "unused": unused and list(unused.needs.items()),
+        "unused": list(unused.needs.items()),
+        "flags": unused.flags,
     }
 
 
@@ -156,14 +157,15 @@ def _load(
     if data["aliasing"]:
         tensors, mutated, overlaps = data["aliasing"]
         lowering.aliasing = Aliasing(tensors, set(mutated), list(map(tuple, overlaps)))
-    if data["unused"] is not None:
-        lowering.unused = UnusedOutputs(dict(data["unused"]))
+    flags = [Flag(*each) for each in data.get("flags", ())]
+    lowering.unused = UnusedOutputs(dict(data["unused"] or ()), flags)
     maker, arguments, autocast = data["autograd"]
     lowering.runtime = Runtime(maker, decode.unpickled(arguments), autocast)
-    forward, *backward = (
+    forward, *_ = (
         lowering.finish(programs.program_from(each, decode, code, scope, pipeline))
         for each in data["programs"]
     )
-    run = lowering.enclose(lowering.runtime.around(forward, backward[0] if backward else None))
+    saved = data["programs"][0]["saved_outputs"]
+    run = lowering.enclose(lowering.runtime.around(forward, saved, lowering.backward))
     hidden: Callable[..., Any] = torch.compiler.disable(lambda *inputs: run(*inputs))
     return hidden

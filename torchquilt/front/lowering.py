@@ -1,19 +1,23 @@
 """From one torch-level graph, through autograd and the passes, to a callable."""
 
 import copy
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
 from torchquilt.front.aliasing import Aliasing
+from torchquilt.front.backward import Backward, Boxed
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.partition import split_joint
-from torchquilt.front.runtime import Boxed, Runtime, noting
-from torchquilt.front.unused import UnusedOutputs
+from torchquilt.front.runtime import Runtime, noting
+from torchquilt.front.saved import ban_recomputing_from_callers_tensors, copy_exposed
+from torchquilt.front.unused import Ports, UnusedOutputs, tie_constant_gradients
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable
@@ -24,6 +28,7 @@ from torchquilt.transforms.transform import Stage
 
 #: The key of a traced graph's ``meta`` that says that only its inputs were loaded.
 OUTLINE = "quilt_outline"
+_HOLDS_ACTIVATIONS = "traced with activations"
 
 
 class Unwrapped(NamedTuple):
@@ -43,14 +48,16 @@ class Lowering:
         self.pipeline = pipeline
         #: The overlaps that the graph is valid for; None if it changes no input.
         self.aliasing: Aliasing | None = None
-        #: The correction for unused outputs; None unless several outputs have gradients.
-        self.unused: UnusedOutputs | None = None
+        #: What the backward does about unused outputs. Known once it is compiled.
+        self.unused = UnusedOutputs()
+        self.backward = Backward(self._prepare_backward)
         #: What autograd put around the compiled code.
         self.runtime: Runtime | None = None
         self.unwrapped: dict[Direction, Unwrapped] = {}
         self._linked: dict[Direction, Boxed] = {}
         self._saved_outputs = 0
         self._mutated: list[bool] = []
+        self._ports = Ports({}, [])
 
     def run(self, inputs: Sequence[Any]) -> Callable[..., Any]:
         """The callable for the whole graph. Its backward is compiled when first needed."""
@@ -62,16 +69,22 @@ class Lowering:
             keep_inference_input_mutations=True,
         )
         # AOTAutograd's cache does not know our passes. It forbids retain_graph unless it
-        # has looked for buffers to donate to the backward and found none.
+        # has looked for buffers to donate to the backward and found none. Under autocast it
+        # would cast the backward of what the forward keeps in float32.
         with (
-            autograd.config.patch(enable_autograd_cache=False, donated_buffer=True),
+            autograd.config.patch(
+                enable_autograd_cache=False, donated_buffer=True, backward_pass_autocast="off"
+            ),
             dynamo.replaced(
                 autograd.graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []
             ),
         ):
+            tie_constant_gradients(self.traced.graph_module)
             lower_blocks(self.traced, self.pipeline)
-            with noting(lambda runtime: setattr(self, "runtime", runtime)):
+            with noting(lambda runtime: setattr(self, "runtime", runtime), self.backward):
                 compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
+        if any(isinstance(each, torch.Tensor) and not each.is_leaf for each in inputs):
+            self.traced.scope.state[_HOLDS_ACTIVATIONS] = True
         if any(self._mutated):
             # Where autograd has merged inputs or added some, its positions are not ours.
             aligned = len(self._mutated) == len(inputs)
@@ -81,8 +94,6 @@ class Lowering:
 
     def enclose(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Put what stands outside autograd around ``compiled``."""
-        if self.unused is not None:
-            compiled = self.unused.around(compiled)
         compiled = self.pipeline.enclose(self.traced, compiled)
         return _checked(compiled, self.aliasing, self.traced) if self.aliasing else compiled
 
@@ -105,13 +116,22 @@ class Lowering:
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
+    def _prepare_backward(self) -> tuple[Boxed, UnusedOutputs]:
+        self.compile_backward()
+        # Dynamo's garbage holds the arguments that it traced with, and so their autograd graph.
+        # While that lives, a weight keeps its node there, which remembers the weight's shape.
+        if self.traced.scope.state.pop(_HOLDS_ACTIVATIONS, False):
+            gc.collect()
+        return self._linked["bwd"], self.unused
+
     def _split(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
+        outputs = options["num_fwd_outputs"]
+        self._ports = Ports.of(joint.graph, outputs)
+        ban_recomputing_from_callers_tensors(
+            joint.graph, outputs, weights=options.get("static_lifetime_input_indices") or ()
+        )
         forward, backward = split_joint(joint, inputs, **options)
-        returned = len(results_of(forward.graph))
-        self._saved_outputs = returned - options["num_fwd_outputs"]
-        taken = backward.graph.find_nodes(op="placeholder")
-        if sum(node.name.startswith("tangents") for node in taken) > 1:
-            self.unused = UnusedOutputs()
+        self._saved_outputs = len(results_of(forward.graph)) - outputs
         return forward, backward
 
     def _compile(self, direction: Direction, graph_module: GraphModule) -> Callable[..., Any]:
@@ -121,9 +141,13 @@ class Lowering:
         if direction != "bwd":
             described = autograd.TracingContext.get().fw_metadata.input_info
             self._mutated = [each.mutates_data for each in described]
+        inline_blocks(graph_module)
+        if direction == "fwd":
+            copy_exposed(graph_module.graph, self._saved_outputs)
+        elif direction == "bwd":
+            self.unused = UnusedOutputs.dropped_from(graph_module.graph, self._ports)
         for node in graph_module.graph.find_nodes(op="placeholder"):
             _describe(node, given, direction)
-        inline_blocks(graph_module)
         tidy(graph_module.graph)
         graph_module.recompile()
         program = Program(f"{self.traced.name}.{direction}", direction, graph_module, scope)
@@ -132,10 +156,7 @@ class Lowering:
             self.pipeline.cut(self.pipeline.run_stages(program, Stage.PARTITION))
             self.pipeline.run_stages(program, Stage.COMPILE)
             if direction == "bwd":
-                forward = scope.programs[f"{self.traced.name}.fwd"]
-                _pair(forward, program)
-                if self.unused is not None:
-                    self.unused.learn(forward.graph_module.graph, program.graph_module.graph)
+                _pair(scope.programs[f"{self.traced.name}.fwd"], program)
             return self.finish(program)
 
 

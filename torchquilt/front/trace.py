@@ -12,6 +12,7 @@ import torch
 
 from torchquilt._compat import core, dynamo
 from torchquilt._compat.lock import compile_lock
+from torchquilt.front.custom_functions import custom_rules_kept
 from torchquilt.guards.guards import Guards, Locals
 from torchquilt.regions.source import SourceLine, users_line
 from torchquilt.runners.collector import collector_paused
@@ -96,6 +97,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         # It does not guard a class that it reached through a closure.
         dynamo.replaced(dynamo.builder, "is_from_closure_source", lambda source: False),
         _true_globals(),
+        custom_rules_kept(),
         collector_paused(),
         compiling(),
     ):

@@ -1,68 +1,185 @@
-"""Leave ``.grad`` at None for a weight that feeds only outputs which the loss does not use.
+"""Keep the outputs that a loss does not use out of the gradients.
 
-AOTAutograd fills in zeros for an unused output's gradient, so such a weight would get a zero
-gradient where eager gives it none, and an optimizer would then decay it.
+AOTAutograd has one backward for all of a graph's outputs, and gives it zeros for an unused one.
+Eager would not run that part at all. Zero times infinity is NaN, and a weight that gets zeros in
+place of None is decayed by its optimizer.
+
+So the backward takes a flag wherever the gradients of different outputs meet, and drops what
+comes only from unused ones. One compiled and captured backward then serves every choice of outputs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
+from torchquilt._compat import autograd
+from torchquilt.regions.effects import memory_of
 from torchquilt.regions.program import results_of
+from torchquilt.regions.tidy import PLACE
+from torchquilt.transforms.propagate import faking
+
+aten = torch.ops.aten
+#: Stands among the outputs for a term that comes from none of them, and so always counts.
+_ALWAYS = -1
+
+
+class Flag(NamedTuple):
+    """An input of the backward that says whether any of these outputs has a gradient."""
+
+    outputs: Sequence[int]
+    device: str
+
+
+class Ports(NamedTuple):
+    """Positions among the inputs and outputs of autograd's node for a graph."""
+
+    #: Of each output, by AOTAutograd's description of it.
+    outputs: dict[Any, int]
+    #: Of the input that each result of the backward is the gradient of.
+    gradients: list[int | None]
+
+    @classmethod
+    def of(cls, joint: Graph, outputs: int) -> "Ports":
+        """Read them before the graph is split, which may lose the descriptions."""
+        given = joint.find_nodes(op="placeholder")
+        inputs = _positions(n.meta.get("desc") for n in given if torch.is_tensor(n.meta.get("val")))
+        described = joint.output_node().meta["desc"]
+        of_inputs = (_whole(getattr(_whole(each), "grad_of", None)) for each in described[outputs:])
+        return cls(_positions(described[:outputs]), list(map(inputs.get, of_inputs)))
 
 
 @dataclass
 class UnusedOutputs:
-    """Which of a graph's outputs each of its gradients depends on."""
+    """Which outputs each part of a backward comes from, by their positions in autograd's node."""
 
-    #: By position among the tensor inputs. Empty until the backward is compiled.
+    #: For each gradient, by its position among the tensor inputs.
     needs: dict[int, list[int]] = field(default_factory=dict)
+    #: The backward's last inputs.
+    flags: list[Flag] = field(default_factory=list)
 
-    def learn(self, forward: Graph, backward: Graph) -> None:
-        """Read the dependencies from the ATen graphs."""
-        returned = list(forward.output_node().meta.get("desc") or ())
-        reach: dict[Node, frozenset[int]] = {}
-        for node in backward.nodes:
-            reach[node] = frozenset().union(*map(reach.__getitem__, node.all_input_nodes))
-            if node.op == "placeholder" and node.name.startswith("tangents"):
-                output = getattr(node.meta.get("desc"), "output", None)
-                if output not in returned:
-                    return  # a tensor subclass, whose parts are not autograd's outputs
-                reach[node] = frozenset([returned.index(output)])
-        inputs, gradients = forward.find_nodes(op="placeholder"), results_of(backward)
-        if len(inputs) == len(gradients):
-            pairs = zip(inputs, gradients, strict=True)
-            tensors = [g for node, g in pairs if isinstance(node.meta.get("val"), torch.Tensor)]
-            every = frozenset().union(*reach.values())
-            self.needs = {
-                i: sorted(reach[g])
-                for i, g in enumerate(tensors)
-                if g and reach[g] and reach[g] < every
-            }
+    @classmethod
+    def dropped_from(cls, backward: Graph, ports: Ports) -> "UnusedOutputs":
+        """Add the flags to ``backward``."""
+        sources = _sources(backward, ports.outputs)
+        needs: dict[int, set[int]] = {}
+        for gradient, position in zip(results_of(backward), ports.gradients, strict=True):
+            if position is not None and isinstance(gradient, Node):
+                needs.setdefault(position, set()).update(sources[gradient] or [_ALWAYS])
+        conditional = {i: sorted(each) for i, each in needs.items() if _ALWAYS not in each}
+        return cls(conditional, _add_flags(backward, sources))
 
-    def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """``compiled``, with its backward corrected."""
+    def flag_values(self, used: Sequence[bool]) -> list[torch.Tensor]:
+        """The flags for a backward of these outputs."""
+        return [
+            torch.full((), any(used[i] for i in outputs), device=device)
+            for outputs, device in self.flags
+        ]
 
-        def run(*inputs: Any) -> Any:
-            outputs = compiled(*inputs)
-            for output in outputs:
-                node = getattr(output, "grad_fn", None)
-                if type(node).__name__ == "CompiledFunctionBackward" and not _among(output, inputs):
-                    node.register_hook(self._correct)  # type: ignore[union-attr]
-                    break
-            return outputs
-
-        return run
-
-    def _correct(self, gradients: Sequence[Any], given: Sequence[Any]) -> tuple[Any, ...] | None:
-        unused = {i for i, needs in self.needs.items() if all(given[j] is None for j in needs)}
-        return (
-            tuple(None if i in unused else g for i, g in enumerate(gradients)) if unused else None
-        )
+    def without_gradient(self, used: Sequence[bool]) -> set[int]:
+        """The inputs that get no gradient from these outputs."""
+        return {i for i, outputs in self.needs.items() if not any(used[j] for j in outputs)}
 
 
-def _among(output: Any, inputs: Sequence[Any]) -> bool:
-    return id(output) in map(id, inputs)
+def tie_constant_gradients(graph_module: GraphModule) -> None:
+    """Make each result of a custom backward in a torch-level graph depend on what it is given.
+
+    A mixture of experts adds its auxiliary loss by a backward that returns ones. The graph would
+    not show which outputs that term belongs to.
+    """
+    for owner in (each for each in graph_module.modules() if isinstance(each, GraphModule)):
+        for call in owner.graph.find_nodes(op="call_function", target=autograd.function_apply):
+            forward, backward = (getattr(owner, node.target) for node in call.args[:2])
+            _tie(backward.graph, saved=len(results_of(forward.graph)[1]))
+            backward.recompile()
+
+
+def _tie(graph: Graph, saved: int) -> None:
+    def is_tensor(node: Node) -> bool:
+        return torch.is_tensor(node.meta.get("example_value"))
+
+    inputs = graph.find_nodes(op="placeholder")
+    given = list(filter(is_tensor, inputs[: len(inputs) - saved]))
+    derived = set(given)
+    for node in graph.nodes:
+        is_size = isinstance(node.meta.get("example_value"), torch.SymInt | torch.Size)
+        if not is_size and not derived.isdisjoint(node.all_input_nodes):
+            derived.add(node)
+    output = graph.output_node()
+    for result in [n for n in output.all_input_nodes if is_tensor(n) and n not in derived]:
+        value, tied = result.meta["example_value"], result
+        like = {"dtype": value.dtype, "device": value.device}
+        with graph.inserting_before(output):
+            for gradient in given:
+                zero = graph.call_method("new_zeros", (gradient, ()), like)
+                tied = graph.call_method("add", (tied, zero))
+                tied.meta["example_value"] = value
+        output.replace_input_with(result, tied)
+
+
+def _whole(described: Any) -> Any:
+    """AOTAutograd's description of a tensor subclass, given that of one of its parts."""
+    while type(described).__name__.startswith("Subclass"):
+        described = described.base
+    return described
+
+
+def _positions(described: Iterable[Any]) -> dict[Any, int]:
+    """Autograd sees a tensor subclass whole, and no effect token."""
+    seen = dict.fromkeys(_whole(each) for each in described if "Token" not in type(each).__name__)
+    return {each: position for position, each in enumerate(seen)}
+
+
+def _sources(backward: Graph, outputs: dict[Any, int]) -> dict[Node, frozenset[int]]:
+    """For each node, the outputs whose gradients it is computed from."""
+    sources: dict[Node, frozenset[int]] = {}
+    for node in backward.nodes:
+        operands = [sources[each] for each in node.all_input_nodes]
+        sources[node] = frozenset().union(*operands)
+        if output := getattr(_whole(node.meta.get("desc")), "output", None):
+            sources[node] = frozenset([outputs[_whole(output)]])
+        elif isinstance(node.meta.get("val"), torch.SymInt):
+            sources[node] = frozenset()
+        elif node.meta.get("is_gradient_acc") and any(operands) and not all(operands):
+            sources[node] |= {_ALWAYS}
+    return sources
+
+
+def _add_flags(graph: Graph, sources: dict[Node, frozenset[int]]) -> list[Flag]:
+    meeting = dict.fromkeys(
+        memory_of(operand)
+        for node in graph.nodes
+        if node.op == "call_function"
+        for operand in node.all_input_nodes
+        if sources[operand] and sources[operand] < sources[node] and _ALWAYS not in sources[operand]
+    )
+    flags: dict[Flag, Node] = {}
+    last = graph.find_nodes(op="placeholder")[-1:]
+    for node in meeting:
+        value = node.meta.get("val")
+        # An unused output's own gradient is zeros already.
+        if node.op == "placeholder" or not isinstance(value, torch.Tensor):
+            continue
+        if value.layout is torch.strided and (value.is_floating_point() or value.is_complex()):
+            flag = Flag(tuple(sorted(sources[node])), str(value.device))
+            if flag not in flags:
+                with graph.inserting_after([*last, *flags.values()][-1]), faking([node]):
+                    flags[flag] = graph.placeholder(f"tangents_used_{len(flags)}")
+                    flags[flag].meta["val"] = value.new_empty((), dtype=torch.bool)
+            _zero_unless(flags[flag], node)
+    return list(flags)
+
+
+def _zero_unless(flag: Node, node: Node) -> None:
+    graph, value = node.graph, node.meta["val"]
+    like = {"dtype": value.dtype, "device": value.device}
+    with graph.inserting_before(node.next):
+        zero = graph.call_function(aten.scalar_tensor.default, (0,), like)
+        kept = graph.call_function(aten.where.self, (flag, node, zero))
+    node.replace_all_uses_with(kept, lambda user: user is not kept)
+    place = {key: node.meta[key] for key in PLACE if key in node.meta}
+    with faking([node]):
+        zero.meta = place | {"val": value.new_empty(())}
+        kept.meta = place | {"val": torch.where(flag.meta["val"], value, zero.meta["val"])}

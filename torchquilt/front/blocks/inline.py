@@ -7,6 +7,8 @@ from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd
 from torchquilt.front.blocks.op import Block, Site, op, site_of
+from torchquilt.front.partition import split_joint
+from torchquilt.front.unused import tie_constant_gradients
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program
 from torchquilt.transforms.pipeline import Pipeline
@@ -38,6 +40,7 @@ def _differentiate(block: Block) -> None:
         block.forward, block.backward = forward, backward
         raise _Enough
 
+    tie_constant_gradients(block.graph_module)
     mode = autograd.TracingContext.get().fake_mode
     with mode:
         inputs = [layout.empty().requires_grad_(layout.requires_grad) for layout in block.inputs]
@@ -48,7 +51,7 @@ def _differentiate(block: Block) -> None:
                 block.graph_module,
                 inputs,
                 fw_compiler=lambda forward, _: keep(forward, None),
-                partition_fn=lambda *args, **options: keep(*autograd.min_cut(*args, **options)),
+                partition_fn=lambda *args, **options: keep(*split_joint(*args, **options)),
                 keep_inference_input_mutations=True,
             )
     except _Enough:
