@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from torchquilt.runners.native import Native
+from torchquilt._native.library import Native
 
 log = logging.getLogger(__name__)
 Subject = TypeVar("Subject")

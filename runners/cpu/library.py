@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from torchquilt._native.library import Native
 from torchquilt.errors import QuiltWarning
 from torchquilt.runners.cpu.kernel import Kernel
-from torchquilt.runners.native import Native
 
 #: Named instruction sets, never -march=native: the file may be saved and loaded elsewhere.
 _INSTRUCTIONS = {

@@ -8,6 +8,7 @@ _find = lazy_names(
     globals(),
     {
         "CppBuilder": "torch._inductor.cpp_builder:CppBuilder",
+        "CppCompileError": "torch._inductor.exc:CppCompileError",
         "CppOptions": "torch._inductor.cpp_builder:CppTorchDeviceOptions",
         "DebugContext": "torch._inductor.debug:DebugContext",
         "DisableAutocast": "torch._C:_DisableAutocast",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core, saving
+from torchquilt._native.library import Native
 from torchquilt.artifact import programs
 from torchquilt.artifact.graphs import graph_data, graph_from
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
@@ -22,7 +23,6 @@ from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
 from torchquilt.runners.cpu.library import library
-from torchquilt.runners.native import Native
 from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.inductor import CompiledRegion
 from torchquilt.transforms.transform import Transform

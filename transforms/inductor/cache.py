@@ -5,32 +5,17 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from torchquilt._compat import inductor
+from torchquilt._native.cache import PARTIAL, cache_folder, store
 from torchquilt.errors import QuiltError
 from torchquilt.regions.canonical import digest
 from torchquilt.regions.scope import log
 
 _DEFAULT_MEGABYTES = 1024
 _ABANDONED_SECONDS = 3600
-
-
-def cache_folder() -> Path:
-    """Where the cache is. It follows Inductor's, so that emptying that is a cold start here too."""
-    if chosen := os.environ.get("TORCHQUILT_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    # Inductor writes its default into the environment, and that is nobody's choice.
-    if (inductors := os.environ.get("TORCHINDUCTOR_CACHE_DIR")) and not _is_default(inductors):
-        return Path(inductors, "torchquilt")
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchquilt").expanduser()
-
-
-def _is_default(folder: str) -> bool:
-    return bool(os.path.abspath(folder) == os.path.abspath(inductor.default_cache_dir()))
 
 
 @functools.cache
@@ -79,17 +64,9 @@ class DiskCache:
     def put(self, key: str, value: Any) -> None:
         """Store ``value``. A folder that cannot be written costs time later, and nothing else."""
         body = json.dumps([key, value]).encode()
-        if len(body) > self.limit:
-            return
-        try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            handle, partial = tempfile.mkstemp(dir=self.folder, suffix=".partial")
-            with open(handle, "wb") as file:
-                file.write(_checksum(body) + b"\n" + body)
-            os.replace(partial, self._path(key))
-            self._trim()
-        except OSError as error:
-            log.warning("compiled code was not cached in %s: %s", self.folder, error)
+        if len(body) <= self.limit and store(self._path(key), _checksum(body) + b"\n" + body):
+            with contextlib.suppress(OSError):
+                self._trim()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{digest(key)}.region"
@@ -101,9 +78,7 @@ class DiskCache:
                 status = path.stat()
                 if path.suffix == ".region":
                     entries.append((status.st_mtime, status.st_size, path))
-                elif (
-                    path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS
-                ):
+                elif path.suffix == PARTIAL and time.time() - status.st_mtime > _ABANDONED_SECONDS:
                     path.unlink()
         total = 0
         for _, size, path in sorted(entries, reverse=True):

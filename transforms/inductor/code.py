@@ -11,7 +11,6 @@ import io
 import platform
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import inductor
+from torchquilt._native.loading import load_bytes
 from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu import kernel
 from torchquilt.runners.cpu.operators import Operators
@@ -160,13 +160,10 @@ def supplied() -> dict[str, Any]:
 @functools.cache
 def _load(library: bytes) -> ctypes.CDLL:
     """A library is never unloaded, so equal ones are loaded once."""
-    with tempfile.NamedTemporaryFile(prefix="torchquilt-", suffix=".so") as file:
-        file.write(library)
-        file.flush()
-        try:
-            return ctypes.CDLL(file.name)
-        except OSError as error:
-            raise QuiltError(
-                f"Compiled kernels cannot be loaded: {error}. If that folder forbids running "
-                "code, set TMPDIR to one that allows it."
-            ) from error
+    try:
+        return load_bytes(library, lambda path: ctypes.CDLL(str(path)))
+    except OSError as error:
+        raise QuiltError(
+            f"Compiled kernels cannot be loaded: {error}. Set TMPDIR to a folder that has room, "
+            "and that allows running code."
+        ) from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchquilt._compat import inductor
+from torchquilt.regions.scope import log
 
 _HEADER = "torch/csrc/inductor/cpp_prefix.h"
 # The kernels are vectorised and tiled already, so most of -O3 and all debug records only cost time.
@@ -51,22 +52,31 @@ class Toolchain:
             self._command.append("-fuse-ld=gold")
         self._precompiles = inductor.config.cpp_cache_precompile_headers and shutil.which("openssl")
         self._precompile = inductor.precompile_header
+        self._refused = inductor.CppCompileError
         self._lock = threading.Lock()
 
     def header_flags(self) -> list[str]:
         """Flags that include the precompiled header. The first call on a machine builds it."""
-        if not self._precompiles:
-            return []
         with self._lock:
-            header = self._precompile(_HEADER, self._identity, min_optimize=False, **self._settings)
+            if not self._precompiles:
+                return []
+            try:
+                header = self._precompile(
+                    _HEADER, self._identity, min_optimize=False, **self._settings
+                )
+            # Its folder may be full, and Inductor does not quote paths that have spaces or quotes.
+            except (self._refused, OSError, ValueError) as error:
+                log.info("kernels are built more slowly, with no precompiled header: %s", error)
+                self._precompiles = False
+                return []
         return ["-include", header]
 
     def build(self, cpp: str) -> bytes:
         """The shared library of ``cpp``."""
         command = [*self._command, *self.header_flags()]
         with tempfile.TemporaryDirectory(prefix="torchquilt-") as folder:
-            Path(folder, "kernels.cpp").write_text(cpp)
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+            Path(folder, "kernels.cpp").write_text(cpp, encoding="utf-8")
+            done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line]
                 raise BuildFailed(errors[0] if errors else f"{command[0]} exited {done.returncode}")

@@ -8,8 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchquilt as tq
+from torchquilt._native.cache import cache_folder
 from torchquilt.transforms.inductor import batch
-from torchquilt.transforms.inductor.cache import DiskCache, cache_folder
+from torchquilt.transforms.inductor.cache import DiskCache
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from torchquilt._native.cache import cache_folder, store
+from torchquilt._native.loading import load_bytes
+
 Loaded = TypeVar("Loaded")
 
 
@@ -67,11 +70,13 @@ class Native(Generic[Loaded]):
 
         Returns False, and changes nothing, if it is for another processor, system or release.
         """
-        if name != self._name:
+        if name != self._name or not _is_whole(contents):
             return False
-        with self._lock:
-            path = self._path()
-            return bool(self._loaded) or self._read(path) or self._adopt(path, contents)
+        with self._lock, contextlib.suppress(OSError):
+            if not self._loaded and not self._read(path := self._path()):
+                self._loaded = load_bytes(contents, self._open), contents
+                store(path, contents)
+        return self._loaded is not None
 
     @cached_property
     def _name(self) -> str:
@@ -81,8 +86,7 @@ class Native(Generic[Loaded]):
         return f"{self._source.stem}-{digest.hexdigest()[:20]}.so"
 
     def _path(self) -> Path:
-        folder = os.environ.get("TORCHQUILT_CACHE_DIR") or "~/.cache/torchquilt"
-        return Path(os.path.expanduser(folder)).absolute() / "cpu" / self._name
+        return cache_folder() / "cpu" / self._name
 
     def _renew_lock(self) -> None:
         self._lock = threading.Lock()
@@ -91,43 +95,43 @@ class Native(Generic[Loaded]):
         with self._lock:
             if self._loaded or self._read(path) or not compiler or compiler in self._tried:
                 return
-            message = self._build(path, compiler)
-            if self._loaded is None:
+            try:
+                self._loaded = self._build(compiler)
+            except OSError as error:
                 self._tried.add(compiler)
-                self._failed(compiler[0], message)
+                self._failed(compiler[0], str(error))
+            else:
+                store(path, self._loaded[1])
 
-    def _build(self, path: Path, compiler: tuple[str, ...]) -> str:
-        """Build and load the library. Returns the end of what the compiler said."""
-        with tempfile.TemporaryDirectory() as folder:
+    def _build(self, compiler: tuple[str, ...]) -> tuple[Loaded, bytes]:
+        """Build and load the library, or raise ``OSError`` with the end of what went wrong."""
+        with tempfile.TemporaryDirectory(prefix="torchquilt-") as folder:
             built = Path(folder, "built.so")
             for attempt in self._attempts():
                 given = [str(self._source) if each == "{}" else each for each in attempt]
                 command = [*compiler, "-shared", "-fPIC", "-o", str(built), *given]
-                done = subprocess.run(command, capture_output=True, text=True)
-                if done.returncode == 0 and self._adopt(path, _sealed(built.read_bytes())):
-                    break
-        return done.stderr.strip()[-500:]
+                done = subprocess.run(command, capture_output=True, errors="replace")
+                message = done.stderr.strip()
+                if done.returncode == 0:
+                    try:
+                        return self._open_built(built)
+                    except OSError as error:
+                        message = str(error)
+        raise OSError(message[-500:])
+
+    def _open_built(self, file: Path) -> tuple[Loaded, bytes]:
+        """Where it lies, if possible, so that nothing more must be written."""
+        contents = _sealed(file.read_bytes())
+        try:
+            return self._open(file), contents
+        except OSError:
+            return load_bytes(contents, self._open), contents
 
     def _read(self, file: Path) -> bool:
         """Load ``file``, unless it is missing or damaged. Loading a truncated one would crash."""
         with contextlib.suppress(OSError):
-            contents = file.read_bytes()
-            if _sealed(contents[:-32]) == contents:
+            if _is_whole(contents := file.read_bytes()):
                 self._loaded = self._open(file), contents
-        return self._loaded is not None
-
-    def _adopt(self, path: Path, contents: bytes) -> bool:
-        """Load ``contents``, and keep them at ``path`` unless the cache cannot be written."""
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(dir=path.parent)
-        except OSError:
-            scratch = tempfile.TemporaryDirectory()
-        with scratch as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(contents)
-            if self._read(draft) and draft.parent.parent == path.parent:
-                draft.replace(path)
         return self._loaded is not None
 
 
@@ -141,3 +145,7 @@ def _compiler() -> tuple[str, ...]:
 
 def _sealed(code: bytes) -> bytes:
     return code + hashlib.sha256(code).digest()
+
+
+def _is_whole(contents: bytes) -> bool:
+    return _sealed(contents[:-32]) == contents
