@@ -1,21 +1,18 @@
-"""The zip file: written whole or not at all, and checked before any of it is used."""
+"""The zip file: its members and limits, checked before any of it is used."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import io
-import json
 import os
-import shutil
 import struct
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import IO, Any
 
+from torchquilt.artifact import json_text
 from torchquilt.errors import ArtifactError
 from torchquilt.version import __version__
 
@@ -53,80 +50,6 @@ Target = str | os.PathLike[str] | IO[bytes]
 Source = Target | bytes | bytearray | memoryview
 
 
-class Writer:
-    """Adds members to a new artifact, and keeps their checksums for the manifest."""
-
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
-        self.members: dict[str, dict[str, Any]] = {}
-
-    def add(self, name: str, pieces: Iterable[Any]) -> None:
-        """Write a member from its ``pieces``, which are bytes or views of memory."""
-        info, checksum, size = zipfile.ZipInfo(name), hashlib.sha256(), 0
-        info.external_attr = 0o644 << 16
-        with self._archive.open(info, "w", force_zip64=name in (WEIGHTS, CONSTANTS)) as member:
-            for piece in pieces:
-                checksum.update(piece)
-                size += member.write(piece)
-                if size > _limit(name):
-                    raise ArtifactError(f"{name} would be over its limit of {_limit(name)} bytes.")
-        self.members[name] = {"bytes": size, "sha256": checksum.hexdigest()}
-
-    def add_json(self, name: str, data: Any) -> None:
-        """Write ``data`` as a member."""
-        try:
-            text = json.dumps(data, separators=(",", ":"))
-        except (TypeError, ValueError) as error:
-            raise ArtifactError(f"A pass left data that {name} cannot hold: {error}.") from error
-        self.add(name, [text.encode()])
-
-    def add_manifest(self, fields: Mapping[str, Any]) -> None:
-        """Write the last member."""
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION}
-        manifest = {**head, **fields, "members": dict(self.members)}
-        self.add(MANIFEST, [json.dumps(manifest, indent=1).encode()])
-
-
-@contextlib.contextmanager
-def writing(target: Target) -> Iterator[Writer]:
-    """A writer for ``target``. A path changes only if the block ends well."""
-    if not isinstance(target, str | os.PathLike) and not hasattr(target, "write"):
-        raise ArtifactError(f"save takes a path or a binary file, not {type(target).__name__}.")
-    try:
-        with _opened(target) as file, zipfile.ZipFile(file, "w") as archive:
-            yield Writer(archive)
-    except OSError as error:
-        raise ArtifactError(
-            f"Cannot write {_title(target)}: {error.strerror or error}. "
-            "An earlier file of that name is unchanged."
-        ) from error
-
-
-@contextlib.contextmanager
-def _opened(target: Target) -> Iterator[IO[bytes]]:
-    if not isinstance(target, str | os.PathLike):
-        yield target
-        return
-    path = Path(os.path.realpath(target))
-    if path.is_dir():
-        raise ArtifactError(f"{_title(target)} is a folder. Give the name of a file.")
-    if path.exists() and not path.is_file():
-        with path.open("wb") as stream:  # a pipe or a device, which must not be replaced
-            yield stream
-        return
-    draft = path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex[:12]}.partial")
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 class Reader:
     """An open artifact whose list of members and manifest have been checked."""
 
@@ -134,8 +57,10 @@ class Reader:
         self._archive, self.title = archive, title
         self._verified: set[str] = set()
         self._check_listing()
-        with self._reading(MANIFEST):
-            self.manifest = self._parsed(MANIFEST, archive.read(MANIFEST))
+        # Given no size, zipfile unpacks all that there is before it compares with the stated one.
+        with self._reading(MANIFEST), archive.open(MANIFEST) as file:
+            text = file.read(archive.getinfo(MANIFEST).file_size)
+        self.manifest = self._parsed(MANIFEST, text)
         self._check_manifest()
 
     def __contains__(self, name: str) -> bool:
@@ -190,9 +115,9 @@ class Reader:
 
     def _parsed(self, name: str, text: bytes) -> dict[str, Any]:
         try:
-            data = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise self.damaged(f"{name} is not JSON ({error})") from error
+            data = json_text.parse(text)
+        except ValueError as error:
+            raise self.damaged(f"{name} is not JSON that can be read ({error})") from error
         if not isinstance(data, dict):
             raise self.damaged(f"{name} is not a JSON object")
         return data
@@ -212,7 +137,7 @@ class Reader:
             raise self.damaged("two of its members have one name")
         for info in infos:
             limit = max(MAX_MANIFEST, MAX_RATIO * info.compress_size)
-            if info.file_size > (limit := min(limit, _limit(info.filename))):
+            if info.file_size > (limit := min(limit, limit_of(info.filename))):
                 raise self.damaged(
                     f"{info.filename} has a size of {info.file_size} bytes, "
                     f"over the limit of {limit}"
@@ -273,7 +198,7 @@ class Member:
 @contextlib.contextmanager
 def reading(source: Source) -> Iterator[Reader]:
     """Open an artifact: a path, a binary file, or its bytes."""
-    title = _title(source)
+    title = title_of(source)
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(_seekable(source))
@@ -314,11 +239,13 @@ def _seekable(source: Source) -> Iterator[IO[bytes]]:
         yield io.BytesIO(source.read())
 
 
-def _limit(name: str) -> int:
+def limit_of(name: str) -> int:
+    """The most bytes that a member may have."""
     return {MANIFEST: MAX_MANIFEST, WEIGHTS: MAX_WEIGHTS}.get(name, MAX_MEMBER)
 
 
-def _title(source: Source) -> str:
+def title_of(source: Source) -> str:
+    """What errors call an artifact."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the artifact"
 
 

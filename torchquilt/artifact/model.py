@@ -19,6 +19,8 @@ from torchquilt.errors import ArtifactError
 from torchquilt.guards import libraries
 from torchquilt.regions.canonical import dotted_name
 
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
 
 def module_in(model: Any) -> torch.nn.Module | None:
     """The module that ``model`` is, or is a method of."""
@@ -38,6 +40,19 @@ def named_tensors(model: Any) -> dict[str, torch.Tensor]:
         return {}
     parameters = module.named_parameters(remove_duplicate=False)
     return dict(itertools.chain(parameters, module.named_buffers(remove_duplicate=False)))
+
+
+def hooked(model: Any, stored: Tensors) -> list[str]:
+    """The names of the tensors that have gradient hooks, which no pickle of a tensor holds."""
+
+    def has_hooks(tensor: torch.Tensor) -> bool:
+        tables = (getattr(tensor, table) or {} for table in _HOOKS)
+        hooks = (hook for table in tables for hook in table.values())
+        # That is the mark of torch.utils.hooks.unserializable_hook.
+        return any(not hasattr(hook, "__torch_unserializable__") for hook in hooks)
+
+    tensors = named_tensors(model) | stored.by_key
+    return [name for name, tensor in tensors.items() if has_hooks(tensor)]
 
 
 def outline(model: Any) -> dict[str, str]:

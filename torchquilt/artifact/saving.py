@@ -14,6 +14,7 @@ from torchquilt.artifact.passes import passes_data
 from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.signatures import Signatures
 from torchquilt.artifact.values import Encoder
+from torchquilt.artifact.writer import writing
 from torchquilt.errors import QuiltWarning
 from torchquilt.front.entry import Entry
 
@@ -31,6 +32,14 @@ def save(entry: Entry, target: archive.Target, *, weights: bool) -> None:
         warnings.warn(
             f"No saved signature accepts the model as it is now ({outdated}). Call it once more "
             "before you save it.",
+            QuiltWarning,
+            stacklevel=3,
+        )
+    if hooked := manifest["unstored_hooks"]:
+        more = f" and {len(hooked) - 3} more" if len(hooked) > 3 else ""
+        warnings.warn(
+            f"The gradient hooks on {', '.join(hooked[:3])}{more} are not saved. Register them "
+            "again on the loaded model. The manifest lists the tensors as unstored_hooks.",
             QuiltWarning,
             stacklevel=3,
         )
@@ -80,10 +89,11 @@ def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, A
         "transforms": transforms,
         "signatures": signatures,
         "unstored_guards": list(dict.fromkeys([*rules.unstored, *unstored])),
+        "unstored_hooks": [] if tensors is None else model.hooked(tracer.model, tensors),
         "retrace": retrace,
         "source": [source._asdict() for source in sources],
     }
-    with archive.writing(target) as writer:
+    with writing(target) as writer:
         for name, data in members.items():
             writer.add_json(name, data)
         if encode.tensors:

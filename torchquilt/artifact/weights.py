@@ -15,7 +15,17 @@ from typing import Any
 
 import torch
 
-from torchquilt.artifact.archive import CHUNK, MAX_WEIGHTS, WEIGHTS, Member, Reader, Source, reading
+from torchquilt.artifact import json_text
+from torchquilt.artifact.archive import (
+    CHUNK,
+    MAX_RATIO,
+    MAX_WEIGHTS,
+    WEIGHTS,
+    Member,
+    Reader,
+    Source,
+    reading,
+)
 from torchquilt.errors import ArtifactError
 
 _CODES = {
@@ -39,6 +49,9 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _METADATA = "__metadata__"
 _MAX_HEADER = 100 << 20
+_MAX_DIMENSIONS = 64
+#: The gaps that strides and shared memory may leave, beside those that ``MAX_RATIO`` allows.
+_SPARE_BYTES = 64 << 20
 
 
 def is_plain(value: Any) -> bool:
@@ -140,9 +153,14 @@ def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
     length = int.from_bytes(member.read(8), "little")
     if length > min(_MAX_HEADER, size):
         raise ValueError(f"its header's size of {length} bytes is past the limit")
-    header = json.loads(member.read(length))
+    header = json_text.parse(member.read(length))
     about = header.pop(_METADATA)
-    layouts = json.loads(about["layouts"])
+    layouts, tied = (json_text.parse(about[key].encode()) for key in ("layouts", "tied"))
+    needed = _memory_needed(header, layouts)
+    if on_cpu and needed > MAX_RATIO * size + _SPARE_BYTES:
+        layouts = {}  # thin slices of large tensors: their values are all that the file holds
+    elif needed > MAX_WEIGHTS:
+        raise ValueError(f"its layouts need {needed} bytes, over the limit of {MAX_WEIGHTS}")
     storages: dict[int, torch.UntypedStorage] = {}
     tensors: dict[str, torch.Tensor] = {}
     for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -155,8 +173,6 @@ def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
         strides = layout.get("strides") or _dense(shape)
         if "storage" in layout:
             number, count = layout["storage"]
-            if count > MAX_WEIGHTS:
-                raise ValueError(f"the storage of {key} is past the limit")
             if number not in storages:
                 storages[number] = torch.UntypedStorage(count, device=device)
             tensor = torch.empty(0, dtype=dtype, device=device)
@@ -166,7 +182,31 @@ def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
         for part in _parts(tensor):
             _fill(part, member.read(part.nbytes))
         tensors[key] = tensor
-    return tensors | {name: tensors[key] for name, key in json.loads(about["tied"]).items()}
+    return tensors | {name: tensors[key] for name, key in tied.items()}
+
+
+def _memory_needed(header: dict[str, Any], layouts: dict[str, Any]) -> int:
+    """The bytes that the stated layouts span. Checks every number that says so."""
+    spans: dict[Any, int] = {}
+    for key, entry in header.items():
+        layout, shape = layouts.get(key, {}), _sizes(key, entry["shape"])
+        strides = _sizes(key, layout.get("strides", ())) or _dense(shape)
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        (offset,) = _sizes(key, [layout.get("offset", 0)])
+        span = (offset + last + 1) * _DTYPES[entry["dtype"]].itemsize if all(shape) else 0
+        if "storage" in layout:
+            number, count = _sizes(key, layout["storage"])
+            if span > spans.setdefault(number, count):
+                raise ValueError(f"{key} reaches past the end of its storage")
+        elif "strides" in layout:
+            spans[key] = span
+    return sum(spans.values())
+
+
+def _sizes(key: str, sizes: Any) -> tuple[int, ...]:
+    if len(sizes) > _MAX_DIMENSIONS or not all(type(n) is int and 0 <= n < 2**63 for n in sizes):
+        raise ValueError(f"the sizes of {key} are not those of a tensor")
+    return tuple(sizes)
 
 
 def _present(name: str) -> torch.device:
