@@ -98,7 +98,10 @@ def _minilm(batch: int, depth: int | None, wide: bool) -> Workload:
 
     notes = []
     try:
-        model = hf.AutoModel.from_pretrained(MINILM, num_hidden_layers=depth or 6)
+        # On a GPU, transformers would otherwise fetch kernels from the hub to replace its layers.
+        model = hf.AutoModel.from_pretrained(
+            MINILM, num_hidden_layers=depth or 6, use_kernels=False
+        )
     except OSError:
         notes.append(f"{MINILM} could not be loaded; its architecture ran with random weights")
         model = hf.BertModel(
