@@ -7,6 +7,8 @@ from torchquilt._compat import lazy_names
 _find = lazy_names(
     globals(),
     {
+        "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
+        "CodeCacheFuture": "torch._inductor.codecache:CodeCacheFuture",
         "CppBuilder": "torch._inductor.cpp_builder:CppBuilder",
         "CppCompileError": "torch._inductor.exc:CppCompileError",
         "CppOptions": "torch._inductor.cpp_builder:CppTorchDeviceOptions",
@@ -23,6 +25,7 @@ _find = lazy_names(
         "config": "torch._inductor.config",
         "constrain_to_fx_strides": "torch._inductor.lowering:constrain_to_fx_strides",
         "cpp_codegen": "torch._inductor.codegen.cpp",
+        "custom_backend_passes": "torch._inductor.codegen.common:custom_backend_passes",
         "decompositions": "torch._inductor.decomposition:select_decomp_table",
         "default_cache_dir": "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
         "extern_kernels": "torch._inductor.select_algorithm:extern_kernels",
@@ -35,7 +38,11 @@ _find = lazy_names(
         "post_grad_passes": "torch._inductor.compile_fx:_recursive_post_grad_passes",
         "precompile_header": "torch._inductor.codecache:_precompile_header",
         "record_strides": "torch._inductor.compile_fx:_recursive_record_original_output_strides",
+        "start_workers": "torch._inductor.async_compile:maybe_warm_pool",
         "tracing": "torch._guards:tracing",
+        "triton_cache_dir": "torch._inductor.runtime.cache_dir_utils:triton_cache_dir",
+        "triton_folder_name": "torch._inductor.runtime.runtime_utils:triton_hash_to_path_key",
+        "triton_kernel": "torch._inductor.codecache:_load_triton_kernel_from_source",
         "view_to_reshape": "torch._inductor.fx_passes.post_grad:view_to_reshape",
     },
 )

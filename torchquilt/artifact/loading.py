@@ -35,7 +35,7 @@ def load(
 ) -> Compiled:
     """Load what ``Compiled.save`` wrote. This runs code from the file, so trust its source.
 
-    On another torch, Python or CPU it warns, and the model is compiled again as it is called.
+    On another torch, Python, CPU or GPU it warns, and the model is compiled again as it is called.
 
     Args:
         path: a path, a binary file, or the file's bytes.

@@ -1,13 +1,14 @@
-"""What compiled code is tied to: the versions of torch and Python, the system and the CPU."""
+"""What compiled code is tied to: the versions of torch and Python, the system, CPU and GPUs."""
 
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from torchquilt.transforms.inductor.code import host_features
+from torchquilt.transforms.inductor.gpu import gpu_kinds, other_gpus
 from torchquilt.version import __version__
 
 
@@ -25,6 +26,19 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
+def describe_needs(
+    devices: Collection[torch.device], native: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The manifest's fields for a model on ``devices``, whose machine code is ``native``."""
+    fields = {**describe_machine(), "devices": sorted(map(str, devices))}
+    if gpus := gpu_kinds(devices):
+        fields["gpus"] = gpus
+        has_cpp = native and any(region["library"] for region in native["regions"])
+        if not has_cpp and all(device.type == "cuda" for device in devices):
+            fields["cpu_features"] = []
+    return fields
+
+
 def mismatch(manifest: Mapping[str, Any]) -> str | None:
     """How the machine that saved differs from this one, in a way that matters. Names both."""
     here, found = describe_machine(), []
@@ -36,4 +50,5 @@ def mismatch(manifest: Mapping[str, Any]) -> str | None:
         found.append(f"Python {manifest['python_version']} (here: {here['python_version']})")
     if lacking := [str(f) for f in manifest["cpu_features"] if f not in here["cpu_features"]]:
         found.append(f"a CPU with {', '.join(lacking)} (here: {', '.join(here['cpu_features'])})")
+    found += other_gpus(manifest.get("gpus", {}))
     return f"it was saved with {' and '.join(found)}" if found else None

@@ -9,7 +9,7 @@ from torchquilt._compat import dynamo
 from torchquilt.artifact import archive, model
 from torchquilt.artifact.frames import frames_data
 from torchquilt.artifact.lowerings import Retrace, defining_modules, lowerings_data
-from torchquilt.artifact.machine import describe_machine
+from torchquilt.artifact.machine import describe_needs
 from torchquilt.artifact.passes import passes_data
 from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.signatures import Signatures
@@ -82,8 +82,7 @@ def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, A
     )
     kind = "function" if model.module_in(tracer.model) is None else "module"
     manifest = {
-        **describe_machine(),
-        "devices": sorted({str(port.device) for port in ports if port.device}),
+        **describe_needs({port.device for port in ports if port.device}, members.get(NATIVE)),
         "model": {"kind": kind, "name": model.name_of_model(tracer.model), "weights": weights},
         "options": {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph},
         "transforms": transforms,

@@ -8,59 +8,57 @@ from typing import Any
 
 import torch
 
-from torchquilt._compat import inductor
+from torchquilt._compat import core, inductor
 from torchquilt.errors import QuiltError
 from torchquilt.regions.canonical import canonical, digest
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, log
 from torchquilt.transforms.inductor.cache import DiskCache, own_code
-from torchquilt.transforms.inductor.code import CompiledRegion, host_features, supplied
+from torchquilt.transforms.inductor.code import (
+    CompiledRegion,
+    features_of,
+    host_features,
+    supplied,
+)
 from torchquilt.transforms.inductor.general import InductorCallable
+from torchquilt.transforms.inductor.gpu import GpuCode, gpu_inputs, gpu_kinds
 from torchquilt.transforms.inductor.layouts import layouts_of
 from torchquilt.transforms.inductor.lower import lower
 from torchquilt.transforms.inductor.source import split
+from torchquilt.transforms.inductor.surroundings import Surroundings
 from torchquilt.transforms.inductor.toolchain import Toolchain
+from torchquilt.transforms.inductor.triton_kernel import TritonKernel
 from torchquilt.transforms.transform import Stage
 
 Code = CompiledRegion | InductorCallable
-#: Options under which Inductor generates something other than a Python wrapper of C++ kernels.
+#: Options under which Inductor generates something other than a Python wrapper of plain kernels.
 _GENERAL = ("cpp_wrapper", "fx_wrapper", "freezing", "max_autotune", "max_autotune_gemm")
+#: Parts of the names of ops that hold code which a region's structure does not describe.
+_HOLD_CODE = ("triton_kernel_wrapper", "flex_attention")
 _MAX_BUILDS = 8
 
 
 def devices_of(region: Region) -> set[str]:
     """The types of the devices that ``region`` touches."""
+    return {device.type for device in _devices(region)}
+
+
+def _devices(region: Region) -> set[torch.device]:
     values = (each.meta.get("val") for n in region.nodes for each in (n, *n.all_input_nodes))
-    return {value.device.type for value in values if isinstance(value, torch.Tensor)}
-
-
-def surroundings(options: Mapping[str, Any]) -> str:
-    """A hash of everything besides the region that decides what Inductor generates."""
-    return digest(
-        canonical(
-            [
-                sorted(options.items()),
-                inductor.config.save_config_portable(),
-                torch.get_num_threads(),
-                torch.get_default_dtype(),
-                torch.are_deterministic_algorithms_enabled(),
-                torch.backends.mkldnn.enabled,
-                os.environ.get("ATEN_CPU_CAPABILITY"),
-            ]
-        )
-    )
+    return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
 class Batch:
     """One round of compiling, with ``options`` for Inductor."""
 
-    def __init__(self, scope: Scope, options: Mapping[str, Any], context: str) -> None:
+    def __init__(self, scope: Scope, options: Mapping[str, Any], context: Surroundings) -> None:
         self._scope = scope
         self._options = options
         self._disk = DiskCache()
+        self._is_portable = context.is_portable
         self._toolchain: Toolchain | None = None
         passes = [p for p in scope.state.get("pipeline", ()) if p.stage <= Stage.COMPILE]
-        self._context = digest(canonical([context, passes, own_code(), host_features()]))
+        self._context = digest(canonical([context.digest, passes, own_code(), host_features()]))
 
     def run(self, regions: Sequence[Region]) -> Iterator[tuple[Region, Code | Exception, bool]]:
         """Each region, with its code or what went wrong, and whether that came from the disk."""
@@ -80,15 +78,23 @@ class Batch:
             for region, finish in waiting:
                 yield region, _attempt(finish), False
 
-    def _is_plain_cpu(self, region: Region) -> bool:
+    def _is_plain(self, region: Region) -> bool:
+        """Whether its code is a Python wrapper of C++ and Triton kernels, which can be stored."""
         general = any(self._options.get(n, getattr(inductor.config, n, False)) for n in _GENERAL)
-        return sys.platform == "linux" and not general and devices_of(region) <= {"cpu"}
+        if sys.platform != "linux" or general:
+            return False
+        if (devices := devices_of(region)) <= {"cpu"}:
+            return True
+        targets = (n.target for n in region.nodes if isinstance(n.target, core.HigherOrderOperator))
+        holds_code = any(part in target.name() for target in targets for part in _HOLD_CODE)
+        chooses = self._options.get("triton.multi_kernel", inductor.config.triton.multi_kernel)
+        return devices <= {"cpu", "cuda"} and not (torch.version.hip or holds_code or chooses)
 
     def _key(self, region: Region) -> str | None:
         """None for a dynamic region: its code is valid under guards that only its graph has."""
-        if region.is_dynamic or inductor.config.force_disable_caches:
+        if region.is_dynamic or inductor.config.force_disable_caches or not self._is_portable:
             return None
-        return "\n".join([self._context, *region.structure])
+        return "\n".join([self._context, *gpu_kinds(_devices(region)).values(), *region.structure])
 
     def _load(self, region: Region) -> CompiledRegion | None:
         data = (key := self._key(region)) and self._disk.get(key)
@@ -99,25 +105,39 @@ class Batch:
             return None
 
     def _start(self, region: Region, pool: ThreadPoolExecutor) -> Callable[[], Code]:
-        if not self._is_plain_cpu(region):
+        if not self._is_plain(region):
             compiled = InductorCallable(region, self._options)
             return lambda: compiled
-        if self._toolchain is None:
-            with inductor.config.patch(dict(self._options)):
-                self._toolchain = Toolchain()
-            pool.submit(self._toolchain.header_flags)
+        kinds = gpu_kinds(_devices(region))
+        if kinds:
+            inductor.start_workers()
+        else:
+            self._prepared_toolchain(pool)
         module, constants = lower(region, self._options)
-        sources = split(module, {*supplied(), *constants})
-        build = pool.submit(self._toolchain.build, sources.cpp) if sources.kernels else None
+        wrapper, kernels, cpp, triton = split(module, {*supplied(), *constants})
+        build = pool.submit(self._prepared_toolchain(pool).build, cpp) if kernels else None
+        with inductor.config.patch(dict(self._options)):
+            builds = {name: TritonKernel.build(*each) for name, each in triton.items()}
 
         def finish() -> CompiledRegion:
             library = build.result() if build else b""
-            code = CompiledRegion(*sources, library, constants, layouts_of(region.inputs))
+            built = {name: wait() for name, wait in builds.items()}
+            gpu = GpuCode(kinds, built, gpu_inputs(region)) if kinds else None
+            features = features_of(library, gpu)
+            layouts = layouts_of(region.inputs)
+            code = CompiledRegion(wrapper, kernels, cpp, library, constants, layouts, features, gpu)
             if key := self._key(region):
                 self._disk.put(key, code.to_data())
             return code
 
         return finish
+
+    def _prepared_toolchain(self, pool: ThreadPoolExecutor) -> Toolchain:
+        if self._toolchain is None:
+            with inductor.config.patch(dict(self._options)):
+                self._toolchain = Toolchain()
+            pool.submit(self._toolchain.header_flags)
+        return self._toolchain
 
 
 def _attempt(step: Callable[..., Any], *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What compiling a region is expected to save, to decide whether that pays."""
+"""What compiling a CPU region is expected to save, to decide whether that pays."""
 
 import torch
 from torch.fx import Node
@@ -30,7 +30,7 @@ def _saving(node: Node) -> float:
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if packet_of(node) in _PRODUCTS:
         rows = max(tensors[0].shape[-2], _MIN_ROWS)
-        return _SECONDS_PER_MULTIPLY * rows * tensors[-1].numel() * tensors[0].is_cpu
+        return _SECONDS_PER_MULTIPLY * rows * tensors[-1].numel()
     # The largest tensor of a look-up is a table that it hardly reads.
     touched = tensors[:1] if packet_of(node) is aten.embedding else tensors
     largest = max((each.numel() * each.element_size() for each in touched), default=0)

@@ -1,4 +1,4 @@
-"""A region's compiled CPU code as plain data, and the callable that runs it."""
+"""A region's compiled code as plain data, and the callable that runs it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from torchquilt._native.loading import load_bytes
 from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu import kernel
 from torchquilt.runners.cpu.operators import Operators
+from torchquilt.transforms.inductor.gpu import GpuCode
 from torchquilt.transforms.inductor.layouts import Layout, conform
 
 _INSTRUCTION_SET = re.compile(
@@ -38,15 +39,24 @@ def host_features() -> frozenset[str]:
     path = Path("/proc/cpuinfo")
     listed = path.exists() and re.search(r"(?im)^(?:flags|features)\s*:(.*)", path.read_text())
     sets = filter(_INSTRUCTION_SET.match, listed[1].split() if listed else ())
-    return frozenset([sys.platform, platform.machine(), f"torch {torch.__version__}", *sets])
+    return _system_features() | frozenset(sets)
+
+
+def features_of(library: bytes, gpu: GpuCode | None) -> frozenset[str]:
+    """The ``host_features`` that this code depends on. Triton kernels need no instruction set."""
+    return _system_features() if gpu and not library else host_features()
+
+
+def _system_features() -> frozenset[str]:
+    return frozenset([sys.platform, platform.machine(), f"torch {torch.__version__}"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CompiledRegion:
     """Runs a region through the kernels that Inductor wrote for it.
 
-    It pickles, and ``to_data`` gives it as JSON values. Loading it needs no compiler, no cache and
-    none of Inductor, but it does run the code that the data holds.
+    It pickles, and ``to_data`` gives it as JSON values. Loading it needs no compiler and no cache,
+    but it does run the code that the data holds.
 
     Attributes:
         wrapper: Python source that defines ``call(args)``.
@@ -55,7 +65,8 @@ class CompiledRegion:
         library: the shared library built from it.
         constants: tensors that the wrapper names.
         layouts: what the inputs were compiled for.
-        features: the ``host_features`` of the machine that built it.
+        features: what it needs of the ``host_features`` of the machine that built it.
+        gpu: the Triton kernels, if the region works on a GPU.
     """
 
     wrapper: str = dataclasses.field(repr=False)
@@ -65,13 +76,10 @@ class CompiledRegion:
     constants: Mapping[str, torch.Tensor] = dataclasses.field(repr=False)
     layouts: tuple[Layout, ...] = dataclasses.field(repr=False)
     features: frozenset[str] = dataclasses.field(default_factory=host_features, repr=False)
+    gpu: GpuCode | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if missing := self.features - host_features():
-            raise QuiltError(
-                f"This code was compiled for a machine with {', '.join(sorted(missing))}, which "
-                "this one lacks. Compile the model again here."
-            )
+        _require(self.features)
         _ = self._call
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -83,12 +91,15 @@ class CompiledRegion:
     @functools.cached_property
     def transparent(self) -> bool:
         """Whether the CPU driver may record its launches: no branch in it depends on data."""
-        return not _READS_DATA.search(self.wrapper)
+        return self.gpu is None and not _READS_DATA.search(self.wrapper)
 
     @functools.cached_property
     def code(self) -> str:
         """The wrapper and the kernels, for a reader."""
-        return self.wrapper + (f"\n\nkernels = r'''\n{self.cpp}'''\n" if self.cpp else "")
+        texts = {"kernels": self.cpp} if self.cpp else {}
+        if self.gpu:
+            texts |= {name: each.source for name, each in self.gpu.kernels.items()}
+        return self.wrapper + "".join(f"\n\n{name} = r'''\n{texts[name]}'''\n" for name in texts)
 
     def to_data(self) -> dict[str, Any]:
         """Everything that ``from_data`` needs, as values that JSON can hold."""
@@ -106,11 +117,14 @@ class CompiledRegion:
                 for i, shape, strides, dtype, mutated in self.layouts
             ],
             "features": sorted(self.features),
+            **({"gpu": self.gpu.to_data()} if self.gpu else {}),
         }
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> CompiledRegion:
         """Load what ``to_data`` gave. Raises ``QuiltError`` if this machine cannot run it."""
+        _require(frozenset(data["features"]))
+        gpu = GpuCode.from_data(data["gpu"]) if "gpu" in data else None
         constants = base64.b64decode(data["constants"])
         return cls(
             data["wrapper"],
@@ -123,6 +137,7 @@ class CompiledRegion:
                 for i, shape, strides, dtype, mutated in data["layouts"]
             ),
             frozenset(data["features"]),
+            gpu,
         )
 
     @functools.cached_property
@@ -130,22 +145,40 @@ class CompiledRegion:
         if re.search(r"ops\.(prims\.)?inductor", self.wrapper):
             importlib.import_module(inductor.fallback_handler.__module__)  # it defines those ops
         namespace: dict[str, Any] = {**supplied(), **self.constants}
+        if self.gpu:
+            namespace |= {name: each.tuner for name, each in self.gpu.kernels.items()}
+            namespace["extern_kernels"] = _TorchKernels()
         for name, types in self.kernels.items():
             library = _load(self.library)
             address = ctypes.cast(library[name], ctypes.c_void_p).value or 0
             namespace[name] = kernel.Kernel(address, types, library)
-        wrapper = self.wrapper.replace(_ATTENTION, "extern_kernels.attention(")
+        wrapper = self.wrapper
+        if not self.gpu:
+            wrapper = wrapper.replace(_ATTENTION, "extern_kernels.attention(")
         exec(compile(wrapper, "<quilt inductor>", "exec"), namespace)
         call: Callable[[list[Any]], Sequence[Any]] = namespace["call"]
-        return call
+        return self.gpu.with_aligned_inputs(call) if self.gpu else call
 
 
-class _ExternKernels(Operators):
-    """The library calls that a wrapper makes. The common ones need no import of Inductor."""
+def _require(features: frozenset[str]) -> None:
+    if missing := features - host_features():
+        raise QuiltError(
+            f"This code was compiled for a machine with {', '.join(sorted(missing))}, which "
+            "this one lacks. Compile the model again here."
+        )
+
+
+class _TorchKernels:
+    """The library calls that a wrapper makes, as Inductor has them."""
 
     def __getattr__(self, name: str) -> Any:
         importlib.import_module(inductor.fallback_handler.__module__)  # it registers the others
-        return getattr(inductor.extern_kernels, name)
+        vars(self)[name] = found = getattr(inductor.extern_kernels, name)
+        return found
+
+
+class _ExternKernels(Operators, _TorchKernels):
+    """On a CPU the common calls are ours, and need no import of Inductor."""
 
 
 def supplied() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Compile a region with Inductor's own entry point: for GPUs, and for options that need it."""
+"""Compile a region with Inductor's own entry point: for what ``lower`` does not cover."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Take a CPU region through Inductor's stages as far as source code.
+"""Take a region through Inductor's stages as far as source code.
 
 The region is functional ATen already, so Inductor's own AOTAutograd pass, with its run-time
 wrappers, is left out. So is the building of kernels, which it would do one at a time.
@@ -83,9 +83,7 @@ def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -
 
 def _optimised(graph_module: GraphModule, inputs: Sequence[Any], fuse_attention: bool) -> Any:
     graph_module.recompile()
-    targets = {node.target for node in graph_module.graph.nodes}
-    # The joint passes take long to set up, and on a CPU their gain is the fusing of attention.
-    if fuse_attention and {aten.bmm.default, aten.amax.default} <= targets:
+    if _needs_joint_passes(graph_module, fuse_attention):
         graph_module = inductor.joint_passes(graph_module)
         inductor.fake_tensor_prop(graph_module, inputs)
     output = graph_module.graph.output_node()
@@ -94,6 +92,18 @@ def _optimised(graph_module: GraphModule, inputs: Sequence[Any], fuse_attention:
     inductor.record_strides(graph_module)
     inductor.post_grad_passes(graph_module, is_inference=True)
     return graph_module
+
+
+def _needs_joint_passes(graph_module: GraphModule, fuse_attention: bool) -> bool:
+    """They take long to set up. On a CPU their one gain is the fusing of attention."""
+    nodes, config = graph_module.graph.nodes, inductor.config
+    if any(getattr(node.meta.get("val"), "is_cuda", False) for node in nodes):
+        return True
+    if config.joint_custom_pre_pass or config.joint_custom_post_pass:
+        return True
+    if not config.fallback_random and any(map(is_random, nodes)):
+        return True  # they put Inductor's own generator in place
+    return fuse_attention and {aten.bmm.default, aten.amax.default} <= {n.target for n in nodes}
 
 
 def _check_draws(graph: Any, count: int) -> None:

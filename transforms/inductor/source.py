@@ -1,4 +1,4 @@
-"""Split Inductor's generated module into a lean Python wrapper and one C++ translation unit."""
+"""Split Inductor's generated module into a lean Python wrapper, C++, and Triton kernels."""
 
 import ast
 import re
@@ -58,6 +58,8 @@ class Sources(NamedTuple):
     wrapper: str
     kernels: dict[str, list[str]]
     cpp: str
+    #: By its name in the wrapper: the function that a kernel is, and the module that defines it.
+    triton: dict[str, tuple[str, str]]
 
 
 def split(module: str, supplied: Collection[str]) -> Sources:
@@ -65,10 +67,13 @@ def split(module: str, supplied: Collection[str]) -> Sources:
     definitions: dict[str, list[ast.stmt]] = {}
     kernels: dict[str, list[str]] = {}
     bodies: dict[str, str] = {}
+    triton: dict[str, tuple[str, str]] = {}
     for statement in ast.parse(module).body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), given)):
                 kernels[name], bodies[name] = map(ast.literal_eval, given)
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "triton"), [called, text])):
+                triton[name] = ast.literal_eval(called), ast.literal_eval(text)
             case _:
                 for name in _bound_by(statement):
                     definitions.setdefault(name, []).append(statement)
@@ -82,7 +87,8 @@ def split(module: str, supplied: Collection[str]) -> Sources:
     lines = module.splitlines()
     kept = sorted(needed, key=lambda statement: statement.lineno)
     wrapper = "\n".join(line for each in kept for line in lines[each.lineno - 1 : each.end_lineno])
-    return Sources(wrapper + "\n", kernels, _translation_unit(kernels, bodies) if kernels else "")
+    cpp = _translation_unit(kernels, bodies) if kernels else ""
+    return Sources(wrapper + "\n", kernels, cpp, triton)
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:

@@ -12,12 +12,13 @@ from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.regions.repeats.modules import works
 from torchquilt.regions.scope import Scope
 from torchquilt.runners.cpu.library import library
-from torchquilt.transforms.inductor.batch import Batch, Code, devices_of, surroundings
+from torchquilt.transforms.inductor.batch import Batch, Code, devices_of
 from torchquilt.transforms.inductor.choice import saving
 from torchquilt.transforms.inductor.images import pass_channels_last
 from torchquilt.transforms.inductor.safety import why_unsafe
 from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
+from torchquilt.transforms.inductor.surroundings import Surroundings, surroundings
 from torchquilt.transforms.inductor.toolchain import has_compiler
 from torchquilt.transforms.pickling import reduced
 from torchquilt.transforms.transform import Stage, Transform
@@ -41,8 +42,8 @@ class Inductor(Transform):
         skip: regions to leave alone: a glob of region names or module paths, an op, a module
             class, a function of a ``Region``, or several of these.
         options: Inductor's configuration, as for ``torch.compile(options=...)``.
-        min_saving: in a model with repeated blocks, a region that runs once is compiled only if
-            that is expected to save this many seconds per call. 0 compiles them all.
+        min_saving: in a model with repeated blocks, a CPU region that runs once is compiled only
+            if that is expected to save this many seconds per call. 0 compiles them all.
     """
 
     stage = Stage.COMPILE
@@ -101,12 +102,13 @@ class Inductor(Transform):
             return []
         first, reason = equal[0], None
         once = len(equal) == 1 and "block" not in first.data
+        on_cpu = devices_of(first) <= {"cpu"}
         is_choosy = memory.has_blocks and self.min_saving > 0 and not known
         if is_choosy and not any(map(works, first.nodes)):
             reason = "it only takes views"
-        elif is_choosy and once and saving(first) < self.min_saving:
+        elif is_choosy and once and on_cpu and saving(first) < self.min_saving:
             reason = "it runs once on small tensors, so compiling would cost more than it saves"
-        elif devices_of(first) <= {"cpu"} and not has_compiler():
+        elif on_cpu and not has_compiler():
             reason = "there is no C++ compiler"
             if not memory.warned:
                 memory.warned = True
@@ -125,7 +127,11 @@ class Inductor(Transform):
         return chosen
 
     def _compile_unlike(
-        self, program: Program, new: Mapping[Region, Hashable], context: str, memory: _Memory
+        self,
+        program: Program,
+        new: Mapping[Region, Hashable],
+        context: Surroundings,
+        memory: _Memory,
     ) -> None:
         """Compile one region of each structure. Others get its code if their sizes allow."""
         alike: dict[Hashable, list[tuple[Region, tuple[Any, ...]]]] = {}
@@ -142,7 +148,11 @@ class Inductor(Transform):
                     memory.code[new[region]] = memory.code[new[first]]
 
     def _compile(
-        self, program: Program, new: Mapping[Region, Hashable], context: str, memory: _Memory
+        self,
+        program: Program,
+        new: Mapping[Region, Hashable],
+        context: Surroundings,
+        memory: _Memory,
     ) -> None:
         def announce(done: int) -> None:
             for observer in program.scope.observers:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.testing import assert_close
 
 import torchquilt as tq
@@ -138,3 +140,39 @@ def test_the_cache_follows_a_folder_chosen_for_inductor(tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHQUILT_CACHE_DIR")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert cache_folder() == tmp_path / "torchquilt"
+
+
+def _swap_operands(graph):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default):
+        node.args = node.args[::-1]
+
+
+class SwapOperands(CustomGraphPass):
+    def __init__(self, identifier):
+        self.identifier = identifier
+
+    def __call__(self, graph):
+        _swap_operands(graph)
+
+    def uuid(self):
+        return self.identifier
+
+
+@pytest.mark.parametrize("hook", ["post_grad_custom_post_pass", "joint_custom_pre_pass"])
+@pytest.mark.parametrize("as_option", [False, True])
+@pytest.mark.parametrize(
+    ("custom", "is_kept"),
+    [(SwapOperands("swap"), True), (SwapOperands(None), False), (_swap_operands, False)],
+)
+def test_inductors_custom_passes_are_in_the_key_or_nothing_is_kept(
+    hook, as_option, custom, is_kept
+):
+    def compiles_swapped():
+        given = {hook: custom}
+        fast = tq.compile(lambda a, b: a @ b, [tq.Inductor(options=given if as_option else None)])
+        a, b = torch.randn(2, 3, 3)
+        with config.patch({} if as_option else given):
+            assert_close(fast(a, b), b @ a)
+        return fast.stats.compiled_regions
+
+    assert [compiles_swapped(), compiles(), compiles_swapped()] == [1, 1, 0 if is_kept else 1]
