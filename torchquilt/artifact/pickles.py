@@ -125,6 +125,8 @@ class Pickler(pickle.Pickler):
                 return _stateful("cell", (), held, "fill_cell")
             case types.MappingProxyType():
                 return _Call("proxy"), (dict(value),)
+            case types.MethodType() if not _is_found_by_name(value):
+                return _Call("method"), (value.__func__, value.__self__)
             case staticmethod() | classmethod():
                 return type(value), (value.__func__,)
             case property() if type(value) is property:
@@ -239,6 +241,9 @@ class Unpickler(pickle.Unpickler):
     def _call_fill_cell(self, cell: types.CellType, held: list[Any]) -> None:
         cell.cell_contents = held[0]
 
+    def _call_method(self, function: Any, owner: Any) -> types.MethodType:
+        return types.MethodType(function, owner)
+
     def _call_proxy(self, members: dict[Any, Any]) -> Any:
         return types.MappingProxyType(members)
 
@@ -298,6 +303,13 @@ class Unpickler(pickle.Unpickler):
 def _stateful(make: str, args: tuple[Any, ...], state: Any, fill: str) -> tuple[Any, ...]:
     """Made first and filled later, so that the state may lead back to the object."""
     return _Call(make), args, state or None, None, None, _Call(fill)
+
+
+def _is_found_by_name(method: types.MethodType) -> bool:
+    """``pickle`` stores a method as its owner and its name, whatever that name leads to."""
+    name, owner = getattr(method, "__name__", ""), method.__self__
+    is_attached = not isinstance(owner, type) and name in getattr(owner, "__dict__", ())
+    return not is_attached and getattr(owner, name, None) == method
 
 
 def _enum(cls: Any, path: str | None) -> tuple[Any, ...]:

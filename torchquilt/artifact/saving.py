@@ -88,6 +88,7 @@ def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, A
         "transforms": transforms,
         "signatures": signatures,
         "unstored_guards": list(dict.fromkeys([*rules.unstored, *unstored])),
+        "pickled_weights": [] if tensors is None else tensors.pickled,
         "unstored_hooks": [] if tensors is None else model.hooked(tracer.model, tensors),
         "retrace": retrace,
         "source": [source._asdict() for source in sources],

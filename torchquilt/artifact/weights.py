@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import json
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,7 +27,7 @@ from torchquilt.artifact.archive import (
     Source,
     reading,
 )
-from torchquilt.errors import ArtifactError
+from torchquilt.errors import ArtifactError, QuiltWarning
 
 _CODES = {
     torch.float64: "F64",
@@ -70,10 +71,14 @@ class Tensors:
     def __init__(self, named: Mapping[str, torch.Tensor] | None = None) -> None:
         #: The tensors, by the names under which they are stored.
         self.by_key: dict[str, torch.Tensor] = {}
+        #: The names of those that safetensors cannot hold.
+        self.pickled: list[str] = []
         self._keys: dict[int, str] = {}
         self._tied: dict[str, str] = {}
         for name, tensor in (named or {}).items():
-            if is_plain(tensor) and (key := self.key(tensor, name)) != name:
+            if not is_plain(tensor):
+                self.pickled.append(name)
+            elif (key := self.key(tensor, name)) != name:
                 self._tied[name] = key
 
     def __len__(self) -> int:
@@ -146,6 +151,14 @@ def read_weights(path: Source) -> dict[str, torch.Tensor]:
         tensors = read_tensors(reader, WEIGHTS, on_cpu=True)
         if reader.manifest["model"].get("kind") != "module":
             return tensors
+    if pickled := reader.manifest.get("pickled_weights"):
+        warnings.warn(
+            f"{reader.title} holds some weights only inside its pickle, because they are "
+            f"quantised, sparse or of a tensor subclass: {pickled!s:.200}. They are left out. "
+            "tq.load(path).state_dict() has them.",
+            QuiltWarning,
+            stacklevel=2,
+        )
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(".")}
 
 

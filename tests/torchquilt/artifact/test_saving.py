@@ -12,6 +12,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import types
 import warnings
 from pathlib import Path
 
@@ -484,3 +485,37 @@ def test_a_model_with_a_parametrized_weight_saves_and_loads(tmp_path):
     model, x = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), torch.randn(2, 4)
     compiled(model, x).save(tmp_path / "model.quilt")
     assert_replays_untraced(tq.load(tmp_path / "model.quilt"), model(x), x)
+
+
+def scaled(module, x, by=2):
+    return nn.Linear.forward(module, x) * by
+
+
+def around(module, x, inner):
+    return inner(x) + 1
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda layer: scaled,
+        lambda layer: functools.partial(scaled, by=3),
+        lambda layer: functools.partial(around, inner=layer.forward),
+    ],
+    ids=["function", "partial", "wrapper"],
+)
+def test_a_method_that_was_attached_to_a_module_is_saved(x, method):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].forward = types.MethodType(method(model[0]), model[0])
+    loaded = tq.load(saved(tq.compile(model, QUICK)))
+    assert loaded.original[0].forward.__self__ is loaded.original[0]
+    assert_close(loaded(x), model(x))
+
+
+def test_reading_weights_says_which_need_the_pickle():
+    model = nn.Linear(4, 4)
+    model.register_buffer("links", torch.eye(4).to_sparse())
+    data = saved(tq.compile(model))
+    with pytest.warns(tq.QuiltWarning, match="links"):
+        assert set(tq.read_weights(data)) == {"weight", "bias"}
+    assert_close(tq.load(data).state_dict()["links"], model.links)
