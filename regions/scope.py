@@ -97,6 +97,9 @@ class Observer:
 class Scope:
     """The state of one compiled model. Nothing in it is shared with another."""
 
+    #: Kept here because a module's globals may be gone when Python drops a model at exit.
+    _is_exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, observers: Iterable[Observer] = ()) -> None:
         self.observers = list(observers)
         self.stats = Stats()
@@ -145,5 +148,5 @@ class Scope:
 
     def close(self) -> None:
         """Free what the compiled model held."""
-        while self._on_close and not sys.is_finalizing():
+        while self._on_close and not self._is_exiting():
             self._on_close.pop()()

@@ -20,6 +20,7 @@ _find = lazy_names(
         "GuardManagerWrapper": "torch._dynamo.guards:GuardManagerWrapper",
         "GuardedCode": "torch._dynamo.types:GuardedCode",
         "GuardsSet": "torch._guards:GuardsSet",
+        "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
         "SYMPY_INTERP": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
         "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
         "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
@@ -37,6 +38,8 @@ _find = lazy_names(
         "function_modes": "torch.overrides:_get_current_function_mode_stack",
         "functorch_depth": "torch._C._functorch:get_dynamic_layer_stack_depth",
         "graph_inputs": "torch._dynamo.graph_bytecode_inputs",
+        "install_guard": "torch._dynamo.guards:install_guard",
+        "is_jit_tracing": "torch._C:_is_tracing",
         "lazy_graph_modules": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
         "match_on_id": "torch._dynamo.guards:match_on_id_for_tensor",
         "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
@@ -80,6 +83,13 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
                 setattr(owner, name, before)
             else:
                 delattr(owner, name)
+
+
+def forget_slots_of_classes() -> None:
+    """Since torch 2.13, Dynamo remembers for good which special methods each class has."""
+    protocol = getattr(_find("variables"), "object_protocol", None)
+    if remembered := getattr(protocol, "_get_cached_slots", None):
+        remembered.cache_clear()
 
 
 def guard_manager(holds: Callable[[dict[str, Any]], bool]) -> Any:

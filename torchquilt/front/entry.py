@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt.front.failures import is_failure
 from torchquilt.front.names import parameter_names
 from torchquilt.front.trace import Call, Frame
 from torchquilt.front.tracer import FrameHook, Tracer
@@ -75,6 +76,7 @@ class Entry:
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
+        reason = "it was called under torch.jit.trace" if dynamo.is_jit_tracing() else reason
         self.tracer.backend.scope.fall_back("the model", reason)
         return self.tracer.model(*args, **kwargs)
 
@@ -106,7 +108,7 @@ class Entry:
         scope = self.tracer.backend.scope
         for code, (reason, line) in list(self.tracer.skipped.items()):
             where = "the model" if code == enter.__code__ else code.co_qualname
-            if reason.startswith("tracing failed"):
+            if is_failure(reason):
                 scope.fall_back(where, reason, line)
             elif reason and code not in self.reported:
                 self.reported.add(code)

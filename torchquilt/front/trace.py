@@ -1,6 +1,7 @@
 """Have Dynamo trace one frame, and keep the result as a ``Frame``."""
 
 import contextlib
+import os
 import sys
 import traceback
 import types
@@ -118,7 +119,8 @@ def modes_set_aside() -> Any:
 def _true_globals() -> Iterator[None]:
     """Before torch 2.14, Dynamo finds a function's globals by importing their ``__name__``.
 
-    That fails, or finds another module's, for code from ``exec``, ``runpy`` or a doctest.
+    That fails, or finds another module's, for code from ``exec``, ``runpy`` or a doctest. And
+    it takes the standard library's globals for constants, which the environment is not.
     """
     inliner = dynamo.symbolic_convert.InliningInstructionTranslator
     by_name = inliner.get_globals_source_and_value
@@ -126,7 +128,10 @@ def _true_globals() -> Iterator[None]:
     def find(tx: Any, name: str) -> Any:
         space = tx.f_globals
         if getattr(sys.modules.get(space.get("__name__")), "__dict__", None) is space:
-            return by_name(tx, name)
+            found, variable, source = by_name(tx, name)
+            if space.get(name) is os.environ and isinstance(source, dynamo.source.SkipGuardSource):
+                source = source.base
+            return found, variable, source
         source = dynamo.source.GlobalSource(
             tx.output.install_global_by_id("___unnamed_scope", space)
         )

@@ -3,6 +3,7 @@
 import collections
 import inspect
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchquilt._compat import dynamo
 from torchquilt._compat.lock import compile_lock
-from torchquilt.errors import QuiltError
+from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
+from torchquilt.front.failures import Unguardable, skipped_for
+from torchquilt.front.handlers import handlers_honoured
 from torchquilt.front.names import Names, parameter_names
+from torchquilt.front.python_state import break_graph, python_state_followed
 from torchquilt.front.trace import (
     Call,
     Frame,
@@ -29,6 +33,8 @@ from torchquilt.front.trace import (
 from torchquilt.guards import ambient
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guards import MODEL, Locals
+from torchquilt.guards.lookups import lookup_guards
+from torchquilt.guards.paths import LOCALS, Values
 from torchquilt.regions.scope import Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
@@ -54,6 +60,8 @@ class Tracer:
         #: Whether nothing more may be traced. What ``on_miss`` lets pass then runs as Python.
         self.sealed = False
         self._sizes_seen: Any = None
+        #: What the latest trace did that may give another result than eager's.
+        self._doubts: dict[str, None] = {}
         backend.scope.parameters = tuple(parameter_names(model, keywords=True))
         backend.scope.on_close(self._uninstall)
 
@@ -109,7 +117,9 @@ class Tracer:
         try:
             frame = self._trace(call)
         except Exception as error:
-            self._give_up(call, error)
+            # If the fault is the model's, Python raises it when it runs the function.
+            self.skipped[call.code] = skipped_for(error, fullgraph=self.fullgraph)
+            log.info("%s runs as Python", where, exc_info=error)
             return None
         name = next(iter(frame.graphs.values()), where)
         if changed:
@@ -117,41 +127,36 @@ class Tracer:
         if frame.broken and all(frame.broken != (t.reason, t.source) for t in scope.traces):
             scope.traces.append(Trace("break", name, *frame.broken))
         self.add(frame)
+        for doubt in self._doubts:
+            advice = "One graph cannot do that, so the result may differ. Leave out fullgraph=True."
+            warnings.warn(f"{doubt}. {advice}", QuiltWarning, stacklevel=2)
         return frame
-
-    def _give_up(self, call: Call, error: Exception) -> None:
-        """Leave the function to Python. If the fault is the model's, Python then raises it."""
-        cause = getattr(error, "inner_exception", error)
-        if isinstance(cause, QuiltError):
-            raise cause from cause.__cause__
-        reason, line = summary(cause), line_of(getattr(error, "real_stack", None))
-        unsupported = isinstance(error, dynamo.exc.Unsupported | dynamo.exc.SkipFrame)
-        if self.fullgraph and unsupported and "exception" not in reason.partition(":")[0].lower():
-            raise QuiltError(
-                f"fullgraph=True, but the graph breaks at {line}: {reason} "
-                "Change that line, or leave out fullgraph=True."
-            ) from error
-        if isinstance(error, dynamo.exc.SkipFrame) and "break" not in str(error).lower():
-            reason = ""  # there was nothing in it to trace
-        self.skipped[call.code] = reason if unsupported else f"tracing failed: {reason}", line
-        log.info("%s runs as Python", self._where(call), exc_info=error)
 
     def _trace(self, call: Call) -> Frame:
         stamps.library.prepare()
+        self._doubts.clear()
         if self._sizes_seen is None:
             self._sizes_seen = collections.defaultdict(dynamo.pgo.CodeState)
         names = Names.of_call(self.model, call.locals)
         blocks = BlockTracer(self.backend.pipeline, names)
         graphs: dict[str, str] = {}
+        tensor_methods: set[str] = set()
 
         def compile_graph(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            calls = (node for node in graph_module.graph.nodes if node.op == "call_method")
+            tensor_methods.update(str(node.target) for node in calls)
             run, name = self.backend.compile(graph_module, inputs, names)
             graphs[graph_module.meta.get("backend_id", name)] = name
             return run
 
         settings = ambient.settings()
         with tracing(self._sizes_seen, self.dynamic), left_unmarked(self.model):
-            with modes_set_aside(), blocks.intercepting():
+            with (
+                modes_set_aside(),
+                python_state_followed(self._object),
+                handlers_honoured(self._object),
+                blocks.intercepting(),
+            ):
                 traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
             output = traced.tracer_output.output_graph
             with dynamo.compile_context(dynamo.CompileContext(output.dynamo_compile_id)):
@@ -159,10 +164,14 @@ class Tracer:
         block_guards, objects, block_code = blocks.outcome(output)
         guards.guards = in_order([*guards.guards, *block_guards])
         guards.roots["objects"].update(objects)
+        traced_code = tuple({*output.tracing_context.traced_code, *block_code})
+        values = Values({**guards.roots, LOCALS: call.locals})
+        lookups = lookup_guards(guards.guards, values, traced_code, tensor_methods)
+        guards.guards = in_order([*guards.guards, *lookups])
         output.local_scope = {}
         if not guards.holds(call.locals):
             failure = guards.failure(call.locals)
-            raise RuntimeError(
+            raise Unguardable(
                 f"{names(failure.what) if failure else 'a value'} changes as it is read"
             )
         self.backend.scope.traces += blocks.report()
@@ -173,11 +182,18 @@ class Tracer:
             installed={name: call.globals[name] for name in output.installed_globals},
             imports=dict(output.import_sources),
             graphs=graphs,
-            traced_code=tuple({*output.tracing_context.traced_code, *block_code}),
+            traced_code=traced_code,
             broken=(summary(ended.reason), line_of(ended.user_stack))
             if ended.graph_break
             else None,
         )
+
+    def _object(self, tx: Any, reason: str) -> None:
+        """Leave a line to Python. With ``fullgraph`` it is traced all the same, with a warning."""
+        if not self.fullgraph:
+            break_graph(tx, reason)
+        line = line_of(dynamo.TracingContext.extract_stack())
+        self._doubts[f"{reason} ({line})"] = None
 
     def _where(self, call: Call) -> str:
         if MODEL not in call.locals:
@@ -229,6 +245,8 @@ class FrameHook:
         alive = weakref.ref(frame.guards)
         manager = dynamo.guard_manager(lambda local: bool((g := alive()) and g.holds(local)))
         self._managers.append(manager)
+        # torch.compile looks here for each entry of the cache, ours too, when it adds its own.
+        dynamo.utils.orig_code_map[frame.code] = code
         compile_id = dynamo.convert_frame.get_compile_id({})
         return dynamo.wrap_guarded_code(dynamo.GuardedCode(frame.code, manager, compile_id))
 

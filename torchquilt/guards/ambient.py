@@ -9,9 +9,10 @@ from torchquilt._compat import dynamo
 
 
 def is_untraceable() -> bool:
-    """Whether a dispatch mode, a ``torch.func`` transform or forward-mode AD is active."""
+    """Whether a dispatch mode, ``torch.func``, forward-mode AD or ``torch.jit.trace`` is active."""
     forward_level = torch.autograd.forward_ad._current_level
-    return bool(dynamo.dispatch_modes() or dynamo.functorch_depth() or forward_level >= 0)
+    watched = dynamo.dispatch_modes() or dynamo.functorch_depth() or dynamo.is_jit_tracing()
+    return bool(watched or forward_level >= 0)
 
 
 def _modes() -> tuple[Any, ...]:

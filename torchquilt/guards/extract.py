@@ -25,12 +25,16 @@ _AMBIENT = {
 }
 _BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"}
 _BY_VALUE = {"EQUALS_MATCH", "CONSTANT_MATCH", "BOOL_MATCH", "NONE_MATCH"}
-_ONE_PER_PATH = {"type", "is", "equals", "tensor", "length", "keys", "keys in any order"}
+_ONE_PER_PATH = {"type", "is", "equals", "tensor", "length", "keys", "members"}
 _PLAIN_KEYS = (str, int, float, bytes, types.NoneType, tuple, torch.dtype, torch.device)
 
 
 class Foreign(Exception):
     """Only Dynamo can check this guard."""
+
+
+def CACHED_RESULT(builder: Any, guard: Any, arguments: str) -> None:
+    """A kind of guard of our own, on what a cached function returns for ``arguments``."""
 
 
 class Extraction:
@@ -118,7 +122,7 @@ class Extraction:
             if not isinstance(key, kinds.ConstDictKeySource) or self.path(key.base) != base:
                 raise Foreign
             name = self.values[self.path(key)]
-            # By name where possible: keyword arguments may come in any order.
+            # By name where possible, which is quicker to check and clearer in a message.
             step = f"list(dict.values({{0}}))[{key.index}]"
             if type(name) is str and "{" not in name and "}" not in name:
                 step = f"{{0}}[{name!r}]"
@@ -163,6 +167,10 @@ class Extraction:
             else:
                 kept = copy.deepcopy(value) if type(value) in (list, set) else value
                 yield Guard(path, "equals", kept)
+        elif kind == "CACHED_RESULT":
+            arguments = given["arguments"].replace("{", "{{").replace("}", "}}")
+            path = (*path, f"{{0}}({arguments})")
+            yield Guard(path, "equals", self.values[path])
         elif kind == "TYPE_MATCH":
             yield Guard(path, "type", Identity(type(value)))
         elif kind in ("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"):
@@ -170,7 +178,7 @@ class Extraction:
             yield Guard(path, "type", Identity(type(value)))
             yield Guard(path, "length", len(value))
         elif kind in ("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"):
-            yield self._keys(path, value, ordered=source in self._output.guard_on_key_order)
+            yield self._keys(path, value)
         elif kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"):
             yield Guard(
                 path, "contains" if contains(value, given["key"]) else "lacks", given["key"]
@@ -190,10 +198,9 @@ class Extraction:
         else:
             raise Foreign
 
-    def _keys(self, path: Path, value: Any, ordered: bool) -> Guard:
+    def _keys(self, path: Path, value: Any) -> Guard:
+        """Always in order: Dynamo forgets that the order of a ``**mapping`` can be seen."""
         keys = keys_of(value)
-        if not ordered and isinstance(value, dict) and all(type(key) is str for key in keys):
-            return Guard(path, "keys in any order", frozenset(keys))
         return Guard(
             path, "keys", [k if type(k) in (*_PLAIN_KEYS, bool) else Identity(k) for k in keys]
         )

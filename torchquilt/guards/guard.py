@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt.guards.members import changed_member
 from torchquilt.guards.paths import Path
 from torchquilt.regions.canonical import code_digest, dotted_name
 
@@ -149,6 +150,8 @@ TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "keys in any order": lambda value, expected: dict.keys(value) == expected,
     "contains": contains,
     "lacks": lambda value, key: not contains(value, key),
+    "lacks all": lambda value, keys: keys.isdisjoint(value),
+    "members": lambda cls, expected: changed_member(cls, expected) is None,
     "has attribute": hasattr,
     "lacks attribute": lambda value, name: not hasattr(value, name),
     "not None": lambda value, _: value is not None,
@@ -186,6 +189,10 @@ def complaint(guard: Guard, value: Any) -> tuple[str, str]:
             return f"it to have {expected!r}", "none"
         case "lacks" | "lacks attribute":
             return f"it to have no {expected!r}", "one"
+        case "lacks all":
+            return f"it to have no {min(expected.intersection(value))!r}", "one"
+        case "members":
+            return f"{value.__name__}.{changed_member(value, expected)} as traced", "another"
     return "a value", "None"
 
 

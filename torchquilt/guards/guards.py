@@ -115,8 +115,12 @@ class Guards:
                 )
         watched: list[Guard] = []
         changing: dict[tuple[Any, ...], Guard] = {}
+        # A class lasts however it was reached: another guard holds each call to that class.
+        classes = [(values[g.path], g) for g in self.guards if g.kind == "members"]
         for guard in self.guards:
             path = guard.path
+            if guard.kind == "members":
+                continue
             if lasts[path] and (guard.kind != "same" or lasts[guard.expected]):
                 watched.append(guard)
                 continue
@@ -132,7 +136,7 @@ class Guards:
         if len(self._quick) >= _MAX_WATCHES:
             self._quick.clear()
         key = tuple(id(local.get(name)) for name in self._anchors)
-        self._quick[key] = _Quick(check, Watch(watched, steps, values), steps)
+        self._quick[key] = _Quick(check, Watch(watched, steps, values, classes), steps)
 
     def _compile(
         self, guards: Iterable[Guard], values: Values, lasts: dict[Path, bool]
@@ -167,6 +171,8 @@ class Guards:
                 test = f"({value} is {constant(expected)} or {test})"
             elif kind == "lacks":
                 test = f"(type({value}) is dict and {constant(expected)} not in {value} or {test})"
+            elif kind == "keys" and all(type(key) is str for key in expected):
+                test = f"(type({value}) is dict and [*{value}] == {constant(expected)} or {test})"
             elif kind == "tensor" and _is_dense(values[path]):
                 test = f"({constant(tensor_check(values[path]))}({value}) or {test})"
             lines.append(f"if not {test}: return False")

@@ -18,7 +18,8 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt.guards.guard import TESTS, Guard, demand
-from torchquilt.guards.paths import Path, Values, attribute_of, getter, is_item
+from torchquilt.guards.members import is_changeable
+from torchquilt.guards.paths import Path, Values, attribute_of, class_dict, getter, is_item
 from torchquilt.runners import stamps
 
 _IMMUTABLE = (types.NoneType, bool, int, float, str, bytes, frozenset, torch.dtype, torch.device)
@@ -31,7 +32,13 @@ _Recheck = tuple[Path, Callable[[Any, Any], bool], Any, Any]
 class Watch:
     """Watches ``guards``, which all hold for ``values``. It keeps those values alive."""
 
-    def __init__(self, guards: Iterable[Guard], paths: Iterable[Path], values: Values) -> None:
+    def __init__(
+        self,
+        guards: Iterable[Guard],
+        paths: Iterable[Path],
+        values: Values,
+        classes: Iterable[tuple[type, Guard]],
+    ) -> None:
         self._values = values
         self._behind: dict[int, list[_Recheck]] = {}
         #: By id: dictionaries, and the objects that have some of them as their ``__dict__``.
@@ -56,6 +63,8 @@ class Watch:
                     typed[id(value)] = value
             else:
                 self._watch_value(guard, value)
+        for cls, guard in classes:
+            self._behind_class(cls, (guard.path, TESTS[guard.kind], cls, guard.expected))
         self._seen.clear()
         self._objects = objects = stamps.Objects(
             typed=tuple(value for key, value in typed.items() if key not in tensors),
@@ -117,6 +126,8 @@ class Watch:
         elif sound and (name := attribute_of(step)) and _is_own_attribute(parent, name, child):
             self._owned[id(vars(parent))] = typed[id(parent)] = parent
             self._behind_version(vars(parent), recheck)
+            if name != "__dict__" and self._is_new(id(cls := type(parent)), name, "in its class"):
+                self._behind_class(cls, (path, _leaves_to_instance, cls, name))
         else:
             self._steps.append(path)
 
@@ -141,6 +152,13 @@ class Watch:
         new = reading not in self._seen
         self._seen.add(reading)
         return new
+
+    def _behind_class(self, cls: type, recheck: _Recheck) -> None:
+        if not versions_are_sound():
+            self._rechecks.append(recheck)
+            return
+        for each in filter(is_changeable, cls.__mro__):
+            self._behind_version(class_dict(each), recheck)
 
     def _behind_version(self, members: dict[Any, Any], recheck: _Recheck) -> None:
         self._versioned[id(members)] = members
@@ -191,15 +209,19 @@ def _leads_to(start: tuple[Callable[[Any], Any], Any], child: Any) -> bool:
 
 def _is_own_attribute(owner: Any, name: str, value: Any) -> bool:
     """Whether ``owner.name`` comes straight from the instance's dictionary."""
-    cls: Any = type(owner)
-    if cls.__getattribute__ not in (object.__getattribute__, types.ModuleType.__getattribute__):
+    if not _leaves_to_instance(type(owner), name):
         return False
     members = getattr(owner, "__dict__", None)
     if type(members) is not dict:
         return False
     if name == "__dict__":
         return True
-    return name in members and members[name] is value and not hasattr(cls, name)
+    return name in members and members[name] is value
+
+
+def _leaves_to_instance(cls: Any, name: str) -> bool:
+    plain = cls.__getattribute__ in (object.__getattribute__, types.ModuleType.__getattribute__)
+    return plain and (name == "__dict__" or not hasattr(cls, name))
 
 
 def _is_immutable(value: Any) -> bool:

@@ -1,0 +1,141 @@
+"""Keep Dynamo from freezing Python's state: caches, generators of random numbers, absent keys.
+
+What can be guarded is guarded. At the rest the graph breaks, and Python runs that step.
+"""
+
+import contextlib
+import functools
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from torchquilt._compat import dynamo
+from torchquilt.guards.extract import CACHED_RESULT
+
+#: Told, in a trace, why the present line should run as Python. It may break the graph.
+Objection = Callable[[Any, str], None]
+
+_LITERALS = (type(None), bool, int, str, bytes, torch.dtype, torch.device)
+
+
+def break_graph(tx: Any, reason: str) -> NoReturn:
+    """End the graph before the instruction that ``tx`` is at."""
+    dynamo.exc.unimplemented(gb_type=reason, context="", explanation="Python runs it.", hints=[])
+    raise AssertionError("Dynamo has not broken the graph")
+
+
+@contextlib.contextmanager
+def python_state_followed(object_to: Objection) -> Iterator[None]:
+    """For the length of one trace, under the compile lock."""
+    kinds = dynamo.variables
+    cached, mapping = kinds.functions.WrapperUserFunctionVariable, kinds.ConstDictVariable
+    objects, look_up = kinds.user_defined, "getitem_const_raise_exception_if_absent"
+    dynamo.forget_slots_of_classes()
+    with (
+        dynamo.config.patch(use_numpy_random_stream=True),
+        dynamo.replaced(kinds.misc.RandomVariable, "call_method", _draw),
+        dynamo.replaced(
+            cached, "call_function", _honouring_caches(cached.call_function, object_to)
+        ),
+        dynamo.replaced(objects, "call_random_fn", _taken_back(objects.call_random_fn)),
+        dynamo.replaced(mapping, look_up, _guarding_absence(getattr(mapping, look_up))),
+    ):
+        yield
+
+
+def _draw(variable: Any, tx: Any, name: str, *_: Any) -> NoReturn:
+    """Dynamo would give every call the draws of the traced one."""
+    break_graph(tx, f"random.{name}() uses a generator of Python's")
+
+
+def _taken_back(note_draw: Callable[..., Any]) -> Callable[..., Any]:
+    """Each call repeats a ``random.randint``. Dynamo also draws once itself, for an example."""
+
+    def note(*args: Any) -> Any:
+        state = random.getstate()
+        try:
+            return note_draw(*args)
+        finally:
+            random.setstate(state)
+
+    return note
+
+
+def _guarding_absence(look_up: Callable[..., Any]) -> Callable[..., Any]:
+    """Code that catches a ``KeyError``, as ``os.environ.get`` does, needs the key absent."""
+
+    def guarded(variable: Any, tx: Any, key: Any) -> Any:
+        if key not in variable:
+            variable.install_dict_contains_guard(tx, [key])
+        return look_up(variable, tx, key)
+
+    return guarded
+
+
+def _honouring_caches(trace_through: Callable[..., Any], object_to: Objection) -> Any:
+    """Dynamo goes straight to the function behind a ``functools.lru_cache``."""
+
+    def call(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        cache = variable.wrapper_obj
+        home = getattr(cache, "__module__", None) or ""
+        if not hasattr(cache, "cache_info") or home.partition(".")[0] == "torch":
+            return trace_through(variable, tx, args, kwargs)
+        before = _effects(tx.output)
+        given = [*variable.self_args(), *args]
+        result = variable.var_getattr(tx, "__wrapped__").call_function(tx, given, kwargs)
+        literal = all(map(_is_literal, [*given, *kwargs.values()]))
+        if literal and variable.source is not None and _effects(tx.output) == before:
+            if _is_literal(result):
+                return _cached_constant(variable, given, kwargs, tx)
+            if _is_definition(result):
+                return result
+        object_to(tx, f"{getattr(cache, '__name__', 'a function')}() keeps its results in a cache")
+        return result
+
+    return call
+
+
+def _cached_constant(variable: Any, args: Any, kwargs: Any, tx: Any) -> Any:
+    """What the cache holds, which may be older than what the function would compute now."""
+    args = [each.as_python_constant() for each in args]
+    kwargs = {name: each.as_python_constant() for name, each in kwargs.items()}
+    value = variable.wrapper_obj(*args, **kwargs)
+    if not _has_literal(value):
+        break_graph(tx, "a cache holds an object that its function no longer makes")
+    text = ", ".join([*map(repr, args), *(f"{name}={each!r}" for name, each in kwargs.items())])
+    guard = variable.source.make_guard(functools.partial(CACHED_RESULT, arguments=text))
+    dynamo.install_guard(guard)
+    return dynamo.variables.ConstantVariable.create(value)
+
+
+def _effects(output: Any) -> tuple[int, ...]:
+    """Counts that grow when traced code computes, draws or changes an object."""
+    effects = output.side_effects
+    existing = (each for each in effects.id_to_variable.values() if each.source is not None)
+    changed = sum(map(effects.is_modified, existing))
+    return len(output.graph.nodes), len(output.random_calls), changed
+
+
+def _is_literal(variable: Any) -> bool:
+    return bool(variable.is_python_constant()) and _has_literal(variable.as_python_constant())
+
+
+def _has_literal(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_has_literal, value))
+    return type(value) in _LITERALS or (type(value) is float and math.isfinite(value))
+
+
+def _is_definition(variable: Any) -> bool:
+    """Whether ``variable`` is a function, a class or a module that was there before the call."""
+    kinds = dynamo.variables
+    return variable.source is not None and isinstance(
+        variable,
+        kinds.UserFunctionVariable
+        | kinds.TorchInGraphFunctionVariable
+        | kinds.UserDefinedClassVariable
+        | kinds.PythonModuleVariable,
+    )
