@@ -27,6 +27,11 @@ def compile_lock() -> Any:
     return _find("dynamos_lock")
 
 
+def is_compiling_here() -> bool:
+    """Whether this thread holds the compile lock."""
+    return bool(compile_lock()._is_owned())
+
+
 def _before_fork() -> None:
     """A child that is forked during another thread's compile would keep torch patched for good."""
     in_use = compile_lock.cache_info().currsize

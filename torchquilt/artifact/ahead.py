@@ -97,7 +97,7 @@ def aot_compile(
     entry, module = compiled._entry, module_in(compiled.original)
     if module is not None and any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise QuiltError("The model has lazy weights. Call it once, then compile it ahead of time.")
-    tracer, rules = entry.tracer, Signatures.of(entry)
+    tracer, rules = entry.tracer, Signatures.of(entry).enforce(entry)
     tracer.dynamic = bool(dynamic)
     for number, example in enumerate(listed):
         try:

@@ -41,13 +41,27 @@ def reduce_compiled(compiled: Compiled) -> tuple[Any, ...]:
         pickle.dumps(pipeline)
     except UNPICKLABLE:
         pipeline = _whole(pipeline, script)
-    return rebuild_compiled, (model, pipeline, _carried(compiled))
+    # A replaced forward may lead back to ``compiled``, so it is state and not an argument.
+    arguments = model, pipeline, _carried(compiled)
+    return rebuild_compiled, arguments, compiled._quilt_forward, None, None, rebuild_forward
+
+
+def rebuild_forward(compiled: Compiled, forward: Any) -> None:
+    """Put back what had replaced ``compiled.forward``."""
+    compiled.forward = forward
 
 
 def copy_compiled(compiled: Compiled, memo: dict[int, Any]) -> Compiled:
     """A deep copy, which has its own weights and its own captures."""
+    # The model may lead back to ``compiled``, as a hook that is one of its methods does.
+    copied = memo[id(compiled)] = object.__new__(type(compiled))
     model, pipeline = copy.deepcopy((compiled.original, compiled.pipeline), memo)
-    return rebuild_compiled(model, pipeline, _carried(compiled), compiled._signatures.script)
+    rebuilt = rebuild_compiled(model, pipeline, _carried(compiled), compiled._signatures.script)
+    object.__setattr__(copied, "__dict__", vars(rebuilt))
+    object.__setattr__(copied, "_quilt_entry", rebuilt._entry)
+    object.__setattr__(copied, "_quilt_forward", None)
+    rebuild_forward(copied, copy.deepcopy(compiled._quilt_forward, memo))
+    return copied
 
 
 def _whole(value: Any, script: types.ModuleType) -> tuple[Any, ...]:

@@ -112,7 +112,7 @@ def _restore(
     options = manifest["options"]
     compiled = wrap(Tracer(model, Backend(pipeline), options["dynamic"], options["fullgraph"]))
     entry = compiled._entry
-    rules = Signatures.of(entry)
+    rules = Signatures.of(entry).enforce(entry)
     rules.script = script
     if script.__name__ not in sys.modules:  # Dynamo finds a function's globals by their name
         sys.modules[script.__name__] = script

@@ -49,6 +49,7 @@ class Signatures:
         self.script = sys.modules[MAIN]
         #: Whether a call's guards are checked.
         self.checking = True
+        self._in_force = False
         self._signature = signature_of(tracer.model)
         self._spellings: dict[Frame, Spelling | None] = {}
         self._choosers: dict[Frame, Guards] = {}
@@ -56,11 +57,16 @@ class Signatures:
 
     @classmethod
     def of(cls, entry: Entry) -> Signatures:
-        """``entry``'s rules. They are in force from the first time that they are asked for."""
+        """``entry``'s rules. Asking for them changes nothing about its calls."""
         if entry.signatures is None:
-            entry.signatures = rules = cls(entry.tracer)
-            entry.select, entry.tracer.on_miss = rules.select, rules.miss
+            entry.signatures = cls(entry.tracer)
         return entry.signatures
+
+    def enforce(self, entry: Entry) -> Signatures:
+        """From now on, have these rules pick the code for ``entry``'s calls."""
+        entry.select, entry.tracer.on_miss = self.select, self.miss
+        self._in_force = True
+        return self
 
     @property
     def frames(self) -> list[Frame]:
@@ -106,7 +112,7 @@ class Signatures:
         """Whether a signature's guards hold. Behind a graph break, only the first are checked."""
         given = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
         for frame in self.frames:
-            for local in (given, self._respelled(frame, given)):
+            for local in (given, self._respelled(frame, given)) if self._in_force else (given,):
                 if frame.guards.holds(local) and (not frame.broken or self._starts_well(local)):
                     return True
         return _OUTERMOST in self.tracer.skipped and self._starts_well(given)

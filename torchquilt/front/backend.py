@@ -10,6 +10,7 @@ from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.errors import QuiltError
 from torchquilt.front.lowering import Lowering
 from torchquilt.front.names import Names
+from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.plugins import registry
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
@@ -104,3 +105,9 @@ def _guard_hooks() -> None:
     for guard in list(guards):
         if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT":
             guards.add(guard.originating_source.make_guard(dynamo.GuardBuilder.SEQUENCE_LENGTH))
+    if context:
+        output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        home = output.root_tx.import_source("torch.nn.modules.module")
+        for name in GLOBAL_HOOKS:
+            hooks = dynamo.source.AttrSource(home, name)
+            guards.add(hooks.make_guard(dynamo.GuardBuilder.SEQUENCE_LENGTH))

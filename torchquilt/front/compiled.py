@@ -6,15 +6,17 @@ import copy
 import copyreg
 import functools
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import torch
 
-from torchquilt.errors import QuiltError
+from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.front.backend import Backend, DumpDir
 from torchquilt.front.entry import Entry
 from torchquilt.front.forward import Forward
+from torchquilt.front.model_class import class_for
 from torchquilt.front.tracer import Tracer
 from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
@@ -40,9 +42,10 @@ class Compiled(torch.nn.Module):
     ``forward``, and whatever is done to one of the two is done to the other.
     """
 
-    __slots__ = ("_entry", "_own_forward")
-    _entry: Entry
-    _own_forward: Callable[..., Any] | None
+    __slots__ = ("_quilt_entry", "_quilt_forward")
+    _quilt_entry: Entry
+    #: What the user has put in place of ``forward``.
+    _quilt_forward: Callable[..., Any] | None
 
     def __init__(self) -> None:
         raise QuiltError("Make a Compiled with tq.compile, tq.aot_compile or tq.load.")
@@ -52,23 +55,23 @@ class Compiled(torch.nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model."""
+        if self._quilt_forward is not None:
+            return super().__call__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            return self._entry.tracer.model(*args, **kwargs)
-        if self._own_forward is not None:
-            return self._own_forward(*args, **kwargs)
-        return self._entry(args, kwargs)
+            return self._quilt_entry.tracer.model(*args, **kwargs)
+        return self._quilt_entry(args, kwargs)
 
     forward = Forward()
 
     @property
     def original(self) -> Any:
         """The module or function that was compiled."""
-        return self._entry.tracer.model
+        return self._quilt_entry.tracer.model
 
     @property
     def pipeline(self) -> Pipeline:
         """The passes that its graphs go through."""
-        return self._entry.tracer.backend.pipeline
+        return self._quilt_entry.tracer.backend.pipeline
 
     @property
     def regions(self) -> Mapping[str, Region]:
@@ -94,7 +97,10 @@ class Compiled(torch.nn.Module):
         """
         from torchquilt.artifact.saving import save
 
-        save(self._entry, path, weights=bool(weights))
+        save(self._quilt_entry, path, weights=bool(weights))
+        if self._quilt_forward is not None:
+            message = "The forward that was set on the compiled model is not saved. Set it again."
+            warnings.warn(message, QuiltWarning, stacklevel=2)
 
     def guard_check(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a compiled signature accepts this call, in the present modes. Runs nothing."""
@@ -105,21 +111,25 @@ class Compiled(torch.nn.Module):
 
         With several signatures, what tells them apart is still checked.
         """
-        self._signatures.checking = False
+        self._signatures.enforce(self._quilt_entry).checking = False
 
     def source_info(self) -> list[TracedSource]:
         """The traced functions: ``module``, ``name``, ``file``, ``line``, ``checksum``."""
         return self._signatures.sources()
 
     @property
+    def _entry(self) -> Entry:
+        return self._quilt_entry
+
+    @property
     def _signatures(self) -> Signatures:
         from torchquilt.artifact.signatures import Signatures
 
-        return Signatures.of(self._entry)
+        return Signatures.of(self._quilt_entry)
 
     @property
     def _scope(self) -> Scope:
-        return self._entry.tracer.backend.scope
+        return self._quilt_entry.tracer.backend.scope
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         """Tell transformers' ``generate`` not to put ``torch.compile`` around us."""
@@ -141,9 +151,10 @@ class Compiled(torch.nn.Module):
         return reduce_compiled(self)
 
     def __copy__(self) -> Compiled:
-        tracer = self._entry.tracer
+        tracer = self._quilt_entry.tracer
         options: Any = {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph}
         copied: Compiled = compile(copy.copy(self.original), self.pipeline, **options)
+        object.__setattr__(copied, "_quilt_forward", self._quilt_forward)
         return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
@@ -173,28 +184,16 @@ def wrap(tracer: Tracer) -> Compiled:
     model = tracer.model
     compiled: Compiled
     if isinstance(model, torch.nn.Module):
-        compiled = object.__new__(_subclass_of(type(model)))
+        compiled = object.__new__(class_for(type(model), Compiled))
         object.__setattr__(compiled, "__dict__", vars(model))
     else:
         compiled = object.__new__(_CompiledFunction)
         torch.nn.Module.__init__(compiled)
         names = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(model, name))
         vars(compiled).update({name: getattr(model, name) for name in names}, __wrapped__=model)
-    object.__setattr__(compiled, "_entry", Entry(tracer))
-    object.__setattr__(compiled, "_own_forward", None)
+    object.__setattr__(compiled, "_quilt_entry", Entry(tracer))
+    object.__setattr__(compiled, "_quilt_forward", None)
     return compiled
-
-
-def _subclass_of(cls: type) -> type[Compiled]:
-    members = {
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        "__doc__": Compiled.__doc__,
-        # Code such as ``type(self)(...)`` wants a new plain model.
-        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
-    }
-    bases = (Compiled,) if cls is torch.nn.Module else (Compiled, cls)
-    return types.new_class(cls.__name__, bases, exec_body=lambda space: space.update(members))
 
 
 @overload

@@ -16,6 +16,7 @@ from torchquilt.front.trace import Call, Frame
 from torchquilt.front.tracer import FrameHook, Tracer
 from torchquilt.guards.ambient import is_untraceable
 from torchquilt.guards.guards import MODEL, Locals
+from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.regions.scope import Trace
 
 if TYPE_CHECKING:
@@ -41,17 +42,19 @@ class Entry:
         self.select: Callable[[types.CodeType, Locals], Frame | None] = tracer.find
         #: The rules of a model that was loaded or compiled ahead of time.
         self.signatures: Signatures | None = None
+        self._forward: Any = None
         self._hook = FrameHook(tracer)
         #: The skipped functions that ``explain()`` already lists.
         self.reported: set[types.CodeType] = set()
         dynamo.skip_code(enter.__code__)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        model = self.tracer.model
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], model: Any = None) -> Any:
+        """Call the model, or the method of it that is given as ``model``."""
+        model = self.tracer.model if model is None else model
         outer_hook = dynamo.set_eval_frame(None)
         try:
             if is_untraceable():
-                return self._run_eagerly(args, kwargs)
+                return self._run_eagerly(model, args, kwargs)
             local = {MODEL: model, "args": args, "kwargs": kwargs}
             frame = self.select(enter.__code__, local)
             if frame is None or frame.broken:
@@ -60,6 +63,16 @@ class Entry:
             return run(model, local["args"], local["kwargs"])
         finally:
             dynamo.set_eval_frame(outer_hook)
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a module's ``forward`` alone, without the hooks that a call puts around it."""
+        model = self.tracer.model
+        if not isinstance(model, torch.nn.Module) or _only_runs_forward(model):
+            return self(args, kwargs)
+        # The guards are quickest for an object that they have seen, and a bound method is new.
+        if self._forward != (forward := model.forward):
+            self._forward = forward
+        return self(args, kwargs, self._forward)
 
     def __del__(self) -> None:
         self.tracer.backend.scope.close()
@@ -71,27 +84,30 @@ class Entry:
 
     def frame_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
         """The outermost frame's version for these arguments, traced now if need be."""
-        with self._marked_dynamic(args, kwargs):
-            return self.tracer.frame_for(self.call(args, kwargs))
+        return self._frame_for(self.call(args, kwargs).locals)
 
-    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _frame_for(self, local: Locals) -> Frame | None:
+        with self._marked_dynamic(local["args"], local["kwargs"]):
+            return self.tracer.frame_for(Call(enter.__code__, self.globals, local))
+
+    def _run_eagerly(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
         reason = "it was called under torch.jit.trace" if dynamo.is_jit_tracing() else reason
         self.tracer.backend.scope.fall_back("the model", reason)
-        return self.tracer.model(*args, **kwargs)
+        return model(*args, **kwargs)
 
     def _run_tracing(self, frame: Frame | None, local: Locals) -> Any:
         """Run a call that may need tracing, at its start or after a graph break."""
         tracer, scope = self.tracer, self.tracer.backend.scope
         traces, skipped = scope.stats.traces, set(tracer.skipped)
         if frame is None:
-            frame = self.frame_for(local["args"], local["kwargs"])
+            frame = self._frame_for(dict(local))
         run = enter if frame is None else types.FunctionType(frame.code, self.globals)
         hooked = frame.broken if frame else enter.__code__ in tracer.skipped
         try:
             dynamo.set_eval_frame(self._hook if hooked and not tracer.fullgraph else None)
             try:
-                result = run(tracer.model, local["args"], local["kwargs"])
+                result = run(local[MODEL], local["args"], local["kwargs"])
             finally:
                 dynamo.set_eval_frame(None)
         except BaseException:
@@ -135,3 +151,10 @@ class Entry:
             for tensor, members in reversed(before):
                 vars(tensor).clear()
                 vars(tensor).update(members)
+
+
+def _only_runs_forward(module: torch.nn.Module) -> bool:
+    """Whether calling ``module`` is the same as calling its ``forward``."""
+    shared, own = vars(torch.nn.modules.module), vars(module)
+    hooked = any(shared[name] or own[name.removeprefix("_global")] for name in GLOBAL_HOOKS)
+    return not hooked and type(module).__call__ is torch.nn.Module.__call__

@@ -8,29 +8,48 @@ from typing import Any
 
 import torch
 
+from torchquilt.front.model_class import is_asked_by_model
+
 
 class Forward:
-    """The same as calling the model, with the signature of the model's own ``forward``."""
+    """Runs the compiled model, and has the signature of the model's own ``forward``.
+
+    From outside it is the same as a call. For the model's own methods, and inside a ``forward``
+    that has replaced it, it runs no hooks, as a module's ``forward`` runs none.
+    """
 
     def __get__(self, compiled: Any, owner: type) -> Callable[..., Any]:
         if compiled is None:
-            plain = next(cls for cls in owner.__mro__ if not hasattr(cls, "_own_forward"))
-            return _running_the_model(types.MethodType(plain.forward, owner))  # type: ignore[attr-defined]
-        if compiled._own_forward is not None:
-            replacement: Callable[..., Any] = compiled._own_forward
+            plain = next(cls for cls in owner.__mro__ if not hasattr(cls, "_quilt_forward"))
+            return _running_the_model(types.MethodType(plain.forward, owner), bare=False)  # type: ignore[attr-defined]
+        if compiled._quilt_forward is not None:
+            replacement: Callable[..., Any] = compiled._quilt_forward
             return replacement
-        model = compiled.original
+        model = compiled._quilt_entry.tracer.model
         like = model.forward if isinstance(model, torch.nn.Module) else model
-        return types.MethodType(_running_the_model(like), compiled)
+        if torch.compiler.is_dynamo_compiling():
+            return like  # type: ignore[no-any-return]
+        return types.MethodType(_running_the_model(like, is_asked_by_model(compiled)), compiled)
 
-    def __set__(self, compiled: Any, replacement: Callable[..., Any]) -> None:
+    def __set__(self, compiled: Any, replacement: Callable[..., Any] | None) -> None:
         # Trainers wrap forward. On the original, the wrapper would end up calling itself.
-        object.__setattr__(compiled, "_own_forward", replacement)
+        is_ours = getattr(getattr(replacement, "__func__", None), "__code__", None) is _OUR_CODE
+        put_back = is_ours and getattr(replacement, "__self__", None) is compiled
+        object.__setattr__(compiled, "_quilt_forward", None if put_back else replacement)
+
+    def __delete__(self, compiled: Any) -> None:
+        self.__set__(compiled, None)
 
 
-def _running_the_model(like: Callable[..., Any]) -> Callable[..., Any]:
+def _running_the_model(like: Callable[..., Any], bare: bool) -> Callable[..., Any]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._entry(args, kwargs)
+        entry = self._quilt_entry
+        if torch.compiler.is_dynamo_compiling():
+            model = entry.tracer.model
+            return (model.forward if isinstance(model, torch.nn.Module) else model)(*args, **kwargs)
+        if bare or self._quilt_forward is not None:
+            return entry.forward(args, kwargs)
+        return entry(args, kwargs)
 
     with contextlib.suppress(TypeError, ValueError):
         given = inspect.signature(like)
@@ -39,3 +58,6 @@ def _running_the_model(like: Callable[..., Any]) -> Callable[..., Any]:
             parameters=[first, *given.parameters.values()]
         )
     return forward
+
+
+_OUR_CODE = _running_the_model(len, bare=False).__code__

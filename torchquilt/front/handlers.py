@@ -66,10 +66,6 @@ def _is_handled(tx: Any) -> bool:
                 # What is not a global, such as an attribute of a module, may be anything.
                 if _catches(tx.f_globals.get(name, getattr(builtins, name, BaseException))):
                     return True
-        for block in tx.block_stack:
-            manager = getattr(block.with_context, "cm_obj", None)
-            if isinstance(manager, contextlib.suppress):
-                return True
         tx = tx.parent
     return False
 
@@ -93,7 +89,7 @@ def _caught_at(code: types.CodeType, offset: int) -> frozenset[str]:
         if entry is None:
             break
         offset = entry.target
-        names.update(_clauses(instructions, offset))
+        names.update(_clauses(instructions, offset, "suppress" in code.co_names))
     return frozenset(names)
 
 
@@ -103,8 +99,11 @@ def _handlers_of(code: types.CodeType) -> tuple[list[Any], list[dis.Instruction]
     return bytecode.exception_entries, [i for i in bytecode if i.opname != "EXTENDED_ARG"]
 
 
-def _clauses(instructions: list[dis.Instruction], offset: int) -> Iterator[str]:
-    """The names that the handler at ``offset`` tests for. ``finally`` and ``with`` test none."""
+def _clauses(instructions: list[dis.Instruction], offset: int, suppresses: bool) -> Iterator[str]:
+    """The names that the handler at ``offset`` tests for. ``finally`` tests for none.
+
+    Nor does ``with``, unless the function ``suppresses`` errors with ``contextlib``.
+    """
     rest = iter([each for each in instructions if each.offset >= offset])
     if next(rest).opname != "PUSH_EXC_INFO":
         return
@@ -114,7 +113,8 @@ def _clauses(instructions: list[dis.Instruction], offset: int) -> Iterator[str]:
             if not following.opname.startswith(("LOAD_", "BUILD_TUPLE", "NOP", "NOT_TAKEN")):
                 break
             loads += [following.argval] * following.opname.startswith("LOAD_")
-        if following.opname == "POP_TOP" and not loads:
+        is_bare = following.opname == "POP_TOP" and not loads
+        if is_bare or (suppresses and following.opname == "WITH_EXCEPT_START"):
             yield "BaseException"
         if following.opname != "CHECK_EXC_MATCH":
             return
