@@ -156,6 +156,18 @@ def test_the_legacy_stream_is_unusable_while_a_blocking_stream_captures(cuda, bl
     )
 
 
+def test_asking_after_the_legacy_stream_fails_then_too_but_spoils_nothing(cuda):
+    stream = cuda.capturing(blocking=True)
+    assert cuda.StreamIsCapturing(LEGACY, ctypes.byref(ctypes.c_int())) == IMPLICIT
+    assert cuda.end(stream) == 0
+
+
+def test_torch_itself_refuses_a_copy_from_memory_that_is_not_pinned():
+    x, host = torch.ones(2, device="cuda"), torch.ones(2)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="pinned"):
+        x.neg().copy_(host, non_blocking=True)
+
+
 @pytest.mark.parametrize("joined", ["never", "too early", "at the end"])
 def test_a_forked_stream_must_be_joined(cuda, joined):
     stream, fork = cuda.capturing(), cuda.stream()

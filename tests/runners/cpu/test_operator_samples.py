@@ -27,12 +27,12 @@ def operators():
     return [op for op in usable if op.name not in UNDEFINED and "jiterator" not in op.name]
 
 
-def cases(op, most):
+def cases(op, most, device="cpu"):
     """Samples as a function of tensors alone, with two sets of values for those tensors."""
     drawn = []
     for seed in (0, 1):
         torch.manual_seed(seed)
-        samples = op.sample_inputs("cpu", torch.float32, set_seed=False)
+        samples = op.sample_inputs(device, torch.float32, set_seed=False)
         drawn.append([pytree.tree_flatten((s.input, s.args, s.kwargs)) for s in samples])
     pairs = list(zip(*drawn, strict=False))
     for (leaves, spec), (others, _) in random.Random(0).sample(pairs, min(most, len(pairs))):

@@ -1,7 +1,7 @@
 /* Streams, events and graphs, with the rules of stream capture.
 
-   The rules are those of the CUDA Programming Guide ("Stream Capture") and of the comments in
-   cuda_runtime_api.h. Neither lists the "potentially unsafe" calls; the callers of
+   The rules are those that the comments in cuda_runtime_api.h and driver_types.h state.
+   They do not list the "potentially unsafe" calls; the callers of
    check_unsafe_call are those that allocate, free, or ask after the device's progress. */
 
 #include "simulator.h"
@@ -84,15 +84,20 @@ cudaError_t check_unsafe_call(const char *call) {
 
 /* The device includes all its streams, and its legacy stream includes all the blocking ones.
    While one of those captures, it cannot be used, from any thread and in any mode. */
-static cudaError_t check_none_captures(bool only_blocking, const char *call, cudaError_t error) {
+static Capture *capture_on_device(bool only_blocking) {
     LOCK_UNTIL_RETURN;
     for (Capture *capture = open_captures; capture; capture = capture->next)
         for (int i = 0; i < capture->stream_count; i++) {
             cudaStream_t stream = capture->streams[i];
             if (stream->device == current_device && (stream->blocking || !only_blocking))
-                return invalidate(capture, call, error);
+                return capture;
         }
-    return cudaSuccess;
+    return NULL;
+}
+
+static cudaError_t check_none_captures(bool only_blocking, const char *call, cudaError_t error) {
+    Capture *capture = capture_on_device(only_blocking);
+    return capture ? invalidate(capture, call, error) : cudaSuccess;
 }
 
 static cudaError_t check_usable(cudaStream_t stream, const char *call) {
@@ -296,6 +301,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    if (is_legacy(stream) && capture_on_device(true))
+        return fail(cudaErrorStreamCaptureImplicit); /* which invalidates nothing */
     Capture *capture = capture_of(stream);
     *status = !capture               ? cudaStreamCaptureStatusNone
               : capture->invalidated ? cudaStreamCaptureStatusInvalidated
