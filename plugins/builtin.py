@@ -17,7 +17,7 @@ from torchquilt.transforms.share_repeats import ShareRepeats
 from torchquilt.transforms.split_at import SplitAt
 from torchquilt.transforms.split_by_module import SplitByModule
 from torchquilt.transforms.time_regions import TimeRegions
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.transform import Transform
 
 _PASSES = (
     *(Buckets, ReplacePattern, MergeLinears),

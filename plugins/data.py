@@ -13,10 +13,10 @@ import torch
 from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.plugins import registry
 from torchquilt.plugins.events import offers
-from torchquilt.transforms.kernel import Kernel
-from torchquilt.transforms.naming import code_of, name_of, named
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage, Transform, lost_options, options_of
+from torchquilt.transforms.toolkit.kernel import Kernel
+from torchquilt.transforms.toolkit.naming import code_of, name_of, named
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage, Transform, lost_options, options_of
 
 
 def to_data(transform: Transform) -> dict[str, Any]:

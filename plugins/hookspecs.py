@@ -9,7 +9,7 @@ from torch.fx import Node
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Fallback
 from torchquilt.runners.driver import GraphDriver
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.transform import Transform
 
 PROJECT = "torchquilt"
 hookspec = pluggy.HookspecMarker(PROJECT)

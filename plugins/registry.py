@@ -11,12 +11,12 @@ from torchquilt.plugins import discovery
 from torchquilt.plugins.discovery import PluginInfo
 from torchquilt.plugins.events import HookObserver, answers, offers
 from torchquilt.regions.scope import Observer
-from torchquilt.transforms.entries import Named, check_order, plain_name
 from torchquilt.transforms.inductor import Inductor
-from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.transforms.runner import CUDAGraphRunner
 from torchquilt.transforms.share_repeats import ShareRepeats
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.pass_list import Named, check_order, plain_name
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Transform
 
 Entry = Transform | str | tuple[str, Mapping[str, Any]] | Callable[..., Any]
 Transforms = Iterable[Entry] | Transform | str | None

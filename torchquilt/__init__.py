@@ -7,7 +7,10 @@ a library which imports torchquilt and may never call it pays nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from torchquilt import _moved
 from torchquilt.version import __version__ as __version__
+
+_moved.install()
 
 if TYPE_CHECKING:
     from torchquilt import testing as testing

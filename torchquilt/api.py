@@ -19,19 +19,11 @@ from torchquilt.regions.source import modules_of, source_of
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.driver import GraphDriver, Recording
 from torchquilt.transforms.buckets import Buckets
-from torchquilt.transforms.callables import replace_callable, replace_region, wrap_steps
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
-from torchquilt.transforms.find import find_nodes
 from torchquilt.transforms.fold_constants import FoldConstants
-from torchquilt.transforms.function_pass import FxPass, transform
 from torchquilt.transforms.inductor import Inductor
-from torchquilt.transforms.kernel import Kernel
-from torchquilt.transforms.matching import PatternTransform
 from torchquilt.transforms.merge_linears import MergeLinears
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.propagate import value_of
-from torchquilt.transforms.regroup import make_region, merge_regions, split_region
 from torchquilt.transforms.remove_dead_code import RemoveDeadCode
 from torchquilt.transforms.remove_duplicates import RemoveDuplicates
 from torchquilt.transforms.replace_pattern import ReplacePattern
@@ -40,7 +32,15 @@ from torchquilt.transforms.share_repeats import ShareRepeats
 from torchquilt.transforms.split_at import SplitAt
 from torchquilt.transforms.split_by_module import SplitByModule
 from torchquilt.transforms.time_regions import TimeRegions
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.callables import replace_callable, replace_region, wrap_steps
+from torchquilt.transforms.toolkit.find import find_nodes
+from torchquilt.transforms.toolkit.function_pass import FxPass, transform
+from torchquilt.transforms.toolkit.kernel import Kernel
+from torchquilt.transforms.toolkit.matching import PatternTransform
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.regroup import make_region, merge_regions, split_region
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 from torchquilt.version import __version__
 from torchquilt.views.plan import plan
 from torchquilt.views.report import Report

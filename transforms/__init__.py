@@ -1,1 +1,1 @@
-"""Passes, pipelines, and the building blocks that passes are made of."""
+"""The built-in passes, one to a file. What they are made of is in ``toolkit``."""

@@ -11,7 +11,7 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
 from torchquilt.runners.padding import Padded, padding_plan
 from torchquilt.runners.tenant import refuse_unknown
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 _PLANS = "quilt_enclose"
 

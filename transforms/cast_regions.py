@@ -10,10 +10,10 @@ from torch.fx import Graph, Node
 from torchquilt.errors import QuiltError
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
-from torchquilt.transforms.find import ModuleChoice, check_modules, find_nodes, module_call
-from torchquilt.transforms.matching import PatternTransform
-from torchquilt.transforms.propagate import value_of
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.find import ModuleChoice, check_modules, find_nodes, module_call
+from torchquilt.transforms.toolkit.matching import PatternTransform
+from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.transform import Stage
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution)

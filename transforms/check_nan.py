@@ -12,9 +12,9 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import source_of
-from torchquilt.transforms.callables import wrap_steps
-from torchquilt.transforms.spelling import node_name
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.callables import wrap_steps
+from torchquilt.transforms.toolkit.spelling import node_name
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ from torchquilt._compat import core, passes
 from torchquilt.regions.effects import escaping, is_op, is_ordered, memory_of, viewed_by
 from torchquilt.regions.program import Program
 from torchquilt.regions.symbols import symbols_of
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True, repr=False)

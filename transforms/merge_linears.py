@@ -11,11 +11,11 @@ from torch.fx import Graph, Node
 from torchquilt._compat import core
 from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.matching import PatternTransform
-from torchquilt.transforms.propagate import value_of
-from torchquilt.transforms.purity import is_pure
-from torchquilt.transforms.spelling import node_name, spelling_of
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.matching import PatternTransform
+from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.purity import is_pure
+from torchquilt.transforms.toolkit.spelling import node_name, spelling_of
+from torchquilt.transforms.toolkit.transform import Stage
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torchquilt.regions.effects import is_ordered, written_by
 from torchquilt.regions.program import Program
-from torchquilt.transforms.propagate import value_of
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True, repr=False)

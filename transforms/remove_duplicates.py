@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from torchquilt.regions.effects import can_cross, escaping, is_op, is_ordered, memory_of, written_by
 from torchquilt.regions.program import Program
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,13 +15,18 @@ from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import source_of
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.inline import NeedsRealTensors, inline, laid_out
-from torchquilt.transforms.kernel import Kernel
-from torchquilt.transforms.matching import NearMiss, PatternTransform, nearest
-from torchquilt.transforms.naming import code_of
-from torchquilt.transforms.pattern import FunctionPattern, Match, Mismatch, check_replaceable
-from torchquilt.transforms.pickling import reduced
-from torchquilt.transforms.propagate import (
+from torchquilt.transforms.toolkit.inline import NeedsRealTensors, inline, laid_out
+from torchquilt.transforms.toolkit.kernel import Kernel
+from torchquilt.transforms.toolkit.matching import NearMiss, PatternTransform, nearest
+from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.pattern import (
+    FunctionPattern,
+    Match,
+    Mismatch,
+    check_replaceable,
+)
+from torchquilt.transforms.toolkit.pickling import reduced
+from torchquilt.transforms.toolkit.propagate import (
     InvalidGraph,
     faking,
     has_unbacked,
@@ -29,8 +34,8 @@ from torchquilt.transforms.propagate import (
     value_of,
     with_modes,
 )
-from torchquilt.transforms.spelling import is_torch_op, node_name, op_name, spelling_of
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.spelling import is_torch_op, node_name, op_name, spelling_of
+from torchquilt.transforms.toolkit.transform import Stage
 
 
 @dataclass(frozen=True, repr=False)

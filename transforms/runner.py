@@ -24,7 +24,7 @@ from torchquilt.runners.capture import Capture, CaptureKey
 from torchquilt.runners.site import Site
 from torchquilt.runners.tenant import Tenant, drivers_of, refuse_unknown
 from torchquilt.runners.verdicts import why_not
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

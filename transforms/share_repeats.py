@@ -13,8 +13,8 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.repeats import Block, label_repeats
 from torchquilt.regions.repeats.modules import Call, call_tree, outermost, repeated
 from torchquilt.regions.source import ModuleCall, modules_of
-from torchquilt.transforms.matching import PatternTransform, nearest
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.matching import PatternTransform, nearest
+from torchquilt.transforms.toolkit.transform import Stage
 
 BlockType = type | str
 

@@ -8,11 +8,11 @@ from torch.fx import Node
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.find import OpChoice
-from torchquilt.transforms.matching import PatternTransform, nearest
-from torchquilt.transforms.pickling import reduced
-from torchquilt.transforms.spelling import check_ops, node_name, op_name
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.find import OpChoice
+from torchquilt.transforms.toolkit.matching import PatternTransform, nearest
+from torchquilt.transforms.toolkit.pickling import reduced
+from torchquilt.transforms.toolkit.spelling import check_ops, node_name, op_name
+from torchquilt.transforms.toolkit.transform import Stage
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -6,9 +6,9 @@ from typing import Any
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import modules_of
-from torchquilt.transforms.find import ModuleChoice, check_modules, module_call
-from torchquilt.transforms.matching import PatternTransform, nearest
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.find import ModuleChoice, check_modules, module_call
+from torchquilt.transforms.toolkit.matching import PatternTransform, nearest
+from torchquilt.transforms.toolkit.transform import Stage
 
 
 @dataclass(frozen=True, init=False, repr=False)

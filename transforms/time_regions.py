@@ -9,8 +9,8 @@ import torch
 
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
-from torchquilt.transforms.callables import wrap_steps
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.callables import wrap_steps
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True, repr=False)

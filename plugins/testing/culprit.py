@@ -12,9 +12,9 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import SourceLine, source_of
-from torchquilt.transforms.callables import wrap_steps
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.callables import wrap_steps
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True)

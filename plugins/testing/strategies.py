@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 # Each statement makes a 4 × 4 tensor `{r}` of moderate size from earlier ones, `{a}` and `{b}`.
 _STATEMENTS = {

@@ -10,9 +10,9 @@ from torch.fx import Node
 from torchquilt.plugins.testing.oracle import Compile, Trial
 from torchquilt.regions.port import NAME
 from torchquilt.regions.program import Program
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.spelling import node_name, spelling_of
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.spelling import node_name, spelling_of
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 class GraphText(NamedTuple):

@@ -320,7 +320,7 @@ def test_shapes_and_source_lines_follow_an_edit():
 
 def test_a_pass_that_changes_nothing_runs_no_op_and_compiles_no_code(monkeypatch):
     program = tq.Program("g0", "traced", torch.fx.symbolic_trace(model))
-    monkeypatch.setattr("torchquilt.transforms.verify.propagate", None)
+    monkeypatch.setattr("torchquilt.transforms.toolkit.verify.propagate", None)
     monkeypatch.setattr(type(program.graph_module), "recompile", None)
     tq.Pipeline([FastGelu()]).apply(program)
     assert [(record.transform, record.diff) for record in program.history] == [("FastGelu", "")]

@@ -27,8 +27,8 @@ from torchquilt.guards import libraries
 from torchquilt.regions.scope import log
 from torchquilt.runners.site import Site
 from torchquilt.runners.tenant import Tenant
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage
 
 
 def reduce_compiled(compiled: Compiled) -> tuple[Any, ...]:

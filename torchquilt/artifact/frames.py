@@ -20,7 +20,7 @@ from torchquilt.front.names import Names
 from torchquilt.front.trace import Frame
 from torchquilt.guards.guards import MODEL
 from torchquilt.regions.source import SourceLine
-from torchquilt.transforms.naming import name_of
+from torchquilt.transforms.toolkit.naming import name_of
 
 _SUFFIX = re.compile(r"_loaded_\w{8}$")
 

@@ -26,8 +26,8 @@ from torchquilt.front.backend import Backend
 from torchquilt.front.compiled import Compiled, wrap
 from torchquilt.front.tracer import Tracer
 from torchquilt.runners.collector import collector_paused
-from torchquilt.transforms import kernel  # noqa: F401  (defines an op that saved graphs may call)
-from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.toolkit import kernel  # noqa: F401  (defines an op that saved graphs may call)
+from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 
 def load(

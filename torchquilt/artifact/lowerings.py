@@ -25,7 +25,7 @@ from torchquilt.runners import stamps
 from torchquilt.runners.cpu.library import library
 from torchquilt.runners.tenant import Tenant
 from torchquilt.transforms.inductor import CompiledRegion
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.transform import Transform
 
 _ENCLOSE = "quilt_enclose"
 

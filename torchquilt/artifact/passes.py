@@ -10,8 +10,8 @@ from torchquilt.artifact.values import Decoder, Encoder, Unstorable
 from torchquilt.errors import ArtifactError
 from torchquilt.plugins.data import from_data, to_data
 from torchquilt.regions.canonical import code_digest, digest
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Transform, options_of
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Transform, options_of
 
 
 def passes_data(pipeline: Pipeline, encode: Encoder) -> tuple[list[dict[str, Any]], list[Any]]:

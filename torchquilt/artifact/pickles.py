@@ -29,7 +29,7 @@ from torchquilt._compat import core, passes
 from torchquilt.artifact.script import MAIN, is_script, module_named, module_of, path_in
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
-from torchquilt.transforms.naming import name_of, named
+from torchquilt.transforms.toolkit.naming import name_of, named
 
 #: What pickling an arbitrary object raises.
 UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)

@@ -18,10 +18,10 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.regions.scope import Scope, log
-from torchquilt.transforms import callables
 from torchquilt.transforms.inductor import CompiledRegion
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit import callables
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage
 
 _PLAIN_FIELDS = ("compiler", "cut", "notes", "fingerprint", "is_dynamic")
 #: In place of a callable that has no stored form. Its pass makes it again at load.

@@ -17,7 +17,7 @@ from torchquilt.artifact.script import MAIN, is_script
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
 from torchquilt.guards.guard import Identity, TensorKind
-from torchquilt.transforms.naming import name_of, named
+from torchquilt.transforms.toolkit.naming import name_of, named
 
 _COLLECTIONS: dict[str, Any] = {
     "tuple": tuple,

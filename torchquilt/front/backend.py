@@ -14,7 +14,7 @@ from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.plugins import registry
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.views import observers as views
 
 DumpDir = str | os.PathLike[str] | None

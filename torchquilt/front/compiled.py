@@ -23,7 +23,7 @@ from torchquilt.regions.display import Table
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, Stats
 from torchquilt.runners.site import Site
-from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from torchquilt.artifact.archive import Target

@@ -23,8 +23,8 @@ from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.regions.tidy import tidy
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage
 
 #: The key of a traced graph's ``meta`` that says that only its inputs were loaded.
 OUTLINE = "quilt_outline"

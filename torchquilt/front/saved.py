@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torchquilt.regions.effects import memory_of, viewed_by, written_by
 from torchquilt.regions.program import results_of
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.propagate import faking
+from torchquilt.transforms.toolkit.propagate import faking
 
 
 def ban_recomputing_from_callers_tensors(

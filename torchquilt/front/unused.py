@@ -19,7 +19,7 @@ from torchquilt._compat import autograd
 from torchquilt.regions.effects import memory_of
 from torchquilt.regions.program import results_of
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.propagate import faking
+from torchquilt.transforms.toolkit.propagate import faking
 
 aten = torch.ops.aten
 #: Stands among the outputs for a term that comes from none of them, and so always counts.

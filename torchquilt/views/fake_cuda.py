@@ -10,8 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import core
 from torchquilt.regions.program import Program
-from torchquilt.transforms.pipeline import Pipeline
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Stage
 from torchquilt.views.stand_in import StandIn, empty_on
 
 CUDA = torch.device("cuda", 0)

@@ -10,8 +10,8 @@ from torchquilt.regions.repeats.difference import first_difference
 from torchquilt.regions.scope import Scope
 from torchquilt.regions.source import SourceLine, source_of
 from torchquilt.runners.tenant import Tenant
-from torchquilt.transforms.naming import code_of
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views.findings import findings
 from torchquilt.views.listing import op_name
 from torchquilt.views.replays import Replays, capture_data

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views import sections
 from torchquilt.views.document import Page, Paragraph
 from torchquilt.views.gather import gather

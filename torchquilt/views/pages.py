@@ -9,10 +9,10 @@ from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.tenant import Tenant
-from torchquilt.transforms.naming import code_of
-from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.transforms.runner import CUDAGraphRunner
-from torchquilt.transforms.transform import Transform, options_of
+from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.pipeline import Pipeline
+from torchquilt.transforms.toolkit.transform import Transform, options_of
 from torchquilt.views import gather, listing, sections
 from torchquilt.views.document import Block, Code, Facts, Grid, Page, Paragraph, Section
 from torchquilt.views.picture import Picture

@@ -15,7 +15,7 @@ from torchquilt.front.compiled import Compiled, compile
 from torchquilt.plugins import registry
 from torchquilt.regions.scope import Scope, Trace
 from torchquilt.regions.source import SourceLine
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 from torchquilt.views.report import Report
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views import sections
 from torchquilt.views.gather import gather
 from torchquilt.views.schema import Finding, ReportData, checked

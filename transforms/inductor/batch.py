@@ -28,7 +28,7 @@ from torchquilt.transforms.inductor.source import split
 from torchquilt.transforms.inductor.surroundings import Surroundings
 from torchquilt.transforms.inductor.toolchain import Toolchain
 from torchquilt.transforms.inductor.triton_kernel import TritonKernel
-from torchquilt.transforms.transform import Stage
+from torchquilt.transforms.toolkit.transform import Stage
 
 Code = CompiledRegion | InductorCallable
 #: Options under which Inductor generates something other than a Python wrapper of plain kernels.

@@ -14,7 +14,7 @@ from torch.fx import Node
 from torchquilt.regions.effects import escaping, memory_of
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
-from torchquilt.transforms.propagate import faking
+from torchquilt.transforms.toolkit.propagate import faking
 
 aten = torch.ops.aten
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]

@@ -9,7 +9,7 @@ import torch
 from torchquilt._compat import core
 from torchquilt.errors import QuiltError
 from torchquilt.regions.region import Region
-from torchquilt.transforms.find import OpChoice, module_call
+from torchquilt.transforms.toolkit.find import OpChoice, module_call
 
 
 def skip_rules(skip: Any) -> tuple[Any, ...]:

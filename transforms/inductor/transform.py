@@ -20,8 +20,8 @@ from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of
 from torchquilt.transforms.inductor.skip import is_skipped, skip_rules
 from torchquilt.transforms.inductor.surroundings import Surroundings, surroundings
 from torchquilt.transforms.inductor.toolchain import has_compiler
-from torchquilt.transforms.pickling import reduced
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.pickling import reduced
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass

@@ -26,8 +26,8 @@ from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.paths import LOCALS, Values
 from torchquilt.regions.scope import Trace
-from torchquilt.transforms.pipeline import Pipeline
 from torchquilt.transforms.share_repeats import ShareRepeats
+from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 #: Fewer equal blocks than this are traced where they stand, which is then no slower.
 MIN_REPEATS = 3

@@ -11,7 +11,7 @@ from torchquilt.front.partition import split_joint
 from torchquilt.front.unused import tie_constant_gradients
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program
-from torchquilt.transforms.pipeline import Pipeline
+from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 _STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 

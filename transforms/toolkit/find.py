@@ -13,7 +13,7 @@ from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import ModuleCall, modules_of
-from torchquilt.transforms.spelling import check_ops, node_name, op_name
+from torchquilt.transforms.toolkit.spelling import check_ops, node_name, op_name
 
 ModuleChoice = type | str
 

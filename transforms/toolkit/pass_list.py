@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchquilt.errors import QuiltError
-from torchquilt.transforms.function_pass import FxPass, is_fx_pass
-from torchquilt.transforms.naming import call_code, code_of
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.function_pass import FxPass, is_fx_pass
+from torchquilt.transforms.toolkit.naming import call_code, code_of
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torchquilt._compat import core, passes
 from torchquilt.errors import TransformError
 from torchquilt.regions.symbols import SYMBOLIC
-from torchquilt.transforms.naming import code_of
-from torchquilt.transforms.propagate import value_of
+from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.propagate import value_of
 
 _READS_MEMORY = ("data_ptr", "numpy", "tolist", "__array__", "__dlpack__", "__dlpack_device__")
 _CONSTANTS = (

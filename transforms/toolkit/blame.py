@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from torch.fx import Node
@@ -13,8 +14,8 @@ from torch.fx import Node
 from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import SourceLine, source_of, users_line
-from torchquilt.transforms.transform import Transform
-from torchquilt.transforms.verify import InvalidGraph
+from torchquilt.transforms.toolkit.transform import Transform
+from torchquilt.transforms.toolkit.verify import InvalidGraph
 
 _STDLIB = inspect.getfile(contextmanager)
 
@@ -77,7 +78,7 @@ def _place(transform: Transform, error: Exception) -> str:
     module = inspect.getmodule(transform.author())
     own = [line for line in lines if line.file == getattr(module, "__file__", None)]
     # A built-in pass fails in the code that the user gave it, if it was given any.
-    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    ours = f"{Path(__file__).parents[2]}{os.sep}"
     theirs = [line for line in own if not line.file.startswith(ours)]
     others = [line for line in lines[1:] if not line.file.startswith((ours, _STDLIB))]
     place = f"at {users_line(theirs or others or lines)}"

@@ -4,8 +4,8 @@ import torch
 from torch.fx import Node
 
 from torchquilt.regions.effects import is_op, is_ordered, written_by
-from torchquilt.transforms.propagate import value_of
-from torchquilt.transforms.spelling import is_torch_op, node_name, overloads, spelling_of
+from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.spelling import is_torch_op, node_name, overloads, spelling_of
 
 #: They write to running statistics, though neither name nor schema says so.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "native_batch_norm", "setitem", "backward")

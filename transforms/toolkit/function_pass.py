@@ -14,9 +14,9 @@ from torch.fx.passes.infra.pass_manager import PassManager
 
 from torchquilt.errors import QuiltError
 from torchquilt.regions.program import Program
-from torchquilt.transforms.naming import call_code, code_of
-from torchquilt.transforms.pickling import reduced
-from torchquilt.transforms.transform import Stage, Transform
+from torchquilt.transforms.toolkit.naming import call_code, code_of
+from torchquilt.transforms.toolkit.pickling import reduced
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 Others = Sequence[type | str]
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.propagate import InvalidGraph, kind_text, propagate, value_of
+from torchquilt.transforms.toolkit.propagate import InvalidGraph, kind_text, propagate, value_of
 
 __all__ = ["InvalidGraph", "Snapshot", "adopt", "check_reachable", "verify"]
 

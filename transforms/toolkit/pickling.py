@@ -3,8 +3,8 @@
 from typing import Any
 
 from torchquilt._compat import core
-from torchquilt.transforms.naming import name_of, named
-from torchquilt.transforms.transform import Transform, options_of
+from torchquilt.transforms.toolkit.naming import name_of, named
+from torchquilt.transforms.toolkit.transform import Transform, options_of
 
 
 class _Name(str):

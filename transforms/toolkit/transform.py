@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from torchquilt.regions.display import Displayed
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.naming import call_code, code_of
+from torchquilt.transforms.toolkit.naming import call_code, code_of
 
 
 class Stage(enum.IntEnum):

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from torchquilt._compat import core, passes
 from torchquilt.errors import QuiltError
-from torchquilt.transforms.propagate import value_of
+from torchquilt.transforms.toolkit.propagate import value_of
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},

@@ -9,17 +9,17 @@ from typing import Any
 from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.blame import blamed, defined_at, describe
-from torchquilt.transforms.entries import (
+from torchquilt.transforms.toolkit.blame import blamed, defined_at, describe
+from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.pass_list import (
     Named,
     check_order,
     check_stages,
     is_named_pair,
     read_entry,
 )
-from torchquilt.transforms.naming import code_of
-from torchquilt.transforms.transform import Stage, Transform
-from torchquilt.transforms.verify import Snapshot, adopt, check_reachable, verify
+from torchquilt.transforms.toolkit.transform import Stage, Transform
+from torchquilt.transforms.toolkit.verify import Snapshot, adopt, check_reachable, verify
 
 
 class Pipeline(Transform):

@@ -11,10 +11,10 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from torchquilt.errors import QuiltError
-from torchquilt.transforms.naming import code_of
-from torchquilt.transforms.propagate import value_of
-from torchquilt.transforms.purity import is_pure
-from torchquilt.transforms.spelling import node_name, same_constant, spelling_of
+from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.purity import is_pure
+from torchquilt.transforms.toolkit.spelling import node_name, same_constant, spelling_of
 
 #: What a pattern may ask of a tensor. The tracer has left only the answers in the graph.
 _QUESTIONS = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride")

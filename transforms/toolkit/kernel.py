@@ -10,7 +10,7 @@ import torch
 from torchquilt._compat import core
 from torchquilt.errors import QuiltError
 from torchquilt.regions.canonical import canonical, digest, dotted_name
-from torchquilt.transforms.naming import call_code, name_of, named
+from torchquilt.transforms.toolkit.naming import call_code, name_of, named
 
 #: The callables that graphs name. An op's arguments are data, and cannot hold a function.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}

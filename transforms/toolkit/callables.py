@@ -13,10 +13,10 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.inline import NeedsRealTensors, NoMemoryReads, laid_out
-from torchquilt.transforms.kernel import call_outside
-from torchquilt.transforms.propagate import faking, kind_text, value_of
-from torchquilt.transforms.regroup import region_in
+from torchquilt.transforms.toolkit.inline import NeedsRealTensors, NoMemoryReads, laid_out
+from torchquilt.transforms.toolkit.kernel import call_outside
+from torchquilt.transforms.toolkit.propagate import faking, kind_text, value_of
+from torchquilt.transforms.toolkit.regroup import region_in
 
 #: Takes a region and its callable, and returns the callable to use in its place.
 Wrapper = Callable[[Region, RegionCallable], RegionCallable]

@@ -9,7 +9,7 @@ from typing import Any
 from torchquilt.errors import QuiltWarning
 from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.scope import Scope
-from torchquilt.transforms.transform import Transform
+from torchquilt.transforms.toolkit.transform import Transform
 
 _NEVER = "never matched"
 
