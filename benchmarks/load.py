@@ -27,7 +27,7 @@ IMPORTS = (
     "torch._dynamo",
     "torch._inductor.compile_fx",
     "torch._functorch.aot_autograd",
-    "torchquilt.artifact.loading",
+    "torchquilt.loading",
 )
 
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in \S+(?:\n +(?!File ")(\S.*))?')
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = (os.path.join(_PACKAGE, "front", ""), "<quilt")
+_OURS = (os.path.join(_PACKAGE, "front", ""), os.path.join(_PACKAGE, "compiled.py"), "<quilt")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 

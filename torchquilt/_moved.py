@@ -13,6 +13,11 @@ from types import ModuleType
 #: ``"old.module": "new.module"``, or ``"old.module:name": "new.module:name"`` for a name that did
 #: not go with its module or was renamed. The old module may still exist. All are in ``torchquilt``.
 MOVED = {
+    "artifact.ahead": "ahead",
+    "artifact.carrying": "artifact.copying",
+    "artifact.loading:load": "loading:load",
+    "front.compiled": "compiled",
+    "front.entry": "front.dispatch",
     "transforms.entries": "transforms.toolkit.pass_list",
     "transforms.function_pass": "transforms.toolkit.function_pass",
     "transforms.kernel": "transforms.toolkit.kernel",

@@ -1,12 +1,12 @@
 """Every public name. They are reached as ``torchquilt.<name>``."""
 
-from torchquilt.artifact.ahead import Example, aot_compile
+from torchquilt.ahead import Example, aot_compile
 from torchquilt.artifact.archive import read_manifest
-from torchquilt.artifact.loading import load
 from torchquilt.artifact.weights import read_weights
+from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, GuardError, QuiltError, QuiltWarning, TransformError
 from torchquilt.front.backend import backend
-from torchquilt.front.compiled import Compiled, compile
+from torchquilt.loading import load
 from torchquilt.plugins.discovery import register as register_plugin
 from torchquilt.plugins.discovery import unregister as unregister_plugin
 from torchquilt.plugins.hookspecs import hookimpl

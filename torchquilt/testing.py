@@ -7,8 +7,8 @@ function that returns a fresh one of these. A module is copied first, and inputs
 from importlib import import_module
 from typing import Any, cast
 
+from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import QuiltError
-from torchquilt.front.compiled import Compiled, compile
 from torchquilt.plugins.registry import Transforms, pipeline_of
 from torchquilt.plugins.testing import culprit, text
 from torchquilt.plugins.testing.culprit import Culprit

@@ -15,19 +15,19 @@ from torchquilt.artifact.pickles import HEAP_TYPE
 from torchquilt.artifact.script import module_named, module_of, path_in
 from torchquilt.artifact.values import Decoder, Encoder, Unstorable
 from torchquilt.errors import ArtifactError
-from torchquilt.front.entry import Entry, enter
+from torchquilt.front.dispatch import Dispatcher, enter
 from torchquilt.front.names import Names
-from torchquilt.front.trace import Frame
-from torchquilt.guards.guards import MODEL
+from torchquilt.front.tracing.frame import Frame
+from torchquilt.guards.check import MODEL
 from torchquilt.regions.source import SourceLine
 from torchquilt.transforms.toolkit.naming import name_of
 
 _SUFFIX = re.compile(r"_loaded_\w{8}$")
 
 
-def frames_data(entry: Entry, encode: Encoder) -> tuple[dict[str, Any], list[str]]:
+def frames_data(dispatcher: Dispatcher, encode: Encoder) -> tuple[dict[str, Any], list[str]]:
     """The frames, and the guards of theirs that could not be stored."""
-    tracer = entry.tracer
+    tracer = dispatcher.tracer
     frames = [frame for versions in tracer.frames.values() for frame in versions]
     names = Names.of_call(tracer.model, {MODEL: tracer.model})
     stored = []
@@ -35,7 +35,7 @@ def frames_data(entry: Entry, encode: Encoder) -> tuple[dict[str, Any], list[str
     for frame in frames:
         try:
             guards, lost = guards_data(frame.guards, encode)
-            stored.append({**_frame_data(frame, entry, encode), "guards": guards})
+            stored.append({**_frame_data(frame, dispatcher, encode), "guards": guards})
         except Unstorable as error:
             raise ArtifactError(_complaint(frame, frames, error)) from error
         unstored += map(names, lost)
@@ -45,7 +45,7 @@ def frames_data(entry: Entry, encode: Encoder) -> tuple[dict[str, Any], list[str
     return {"frames": stored, "skipped": skipped}, list(dict.fromkeys(unstored))
 
 
-def _frame_data(frame: Frame, entry: Entry, encode: Encoder) -> dict[str, Any]:
+def _frame_data(frame: Frame, dispatcher: Dispatcher, encode: Encoder) -> dict[str, Any]:
     def shared(value: Any) -> Any:
         if value is frame.globals:
             return "globals"
@@ -59,7 +59,7 @@ def _frame_data(frame: Frame, entry: Entry, encode: Encoder) -> dict[str, Any]:
     needed = {name: value for name, value in needed.items() if name in frame.code.co_names}
     for value in (*needed.values(), *objects.values()):
         _check_findable(value, frame)
-    outermost = frame.globals is entry.globals
+    outermost = frame.globals is dispatcher.globals
     if not outermost and module_of(frame.globals) is None:
         raise Unstorable("its module cannot be imported by name")
     return {
@@ -97,10 +97,13 @@ def _complaint(frame: Frame, frames: list[Frame], error: Exception) -> str:
 
 
 def load_frames(
-    data: dict[str, Any], decode: Decoder, runs: Mapping[str, Callable[..., Any]], entry: Entry
+    data: dict[str, Any],
+    decode: Decoder,
+    runs: Mapping[str, Callable[..., Any]],
+    dispatcher: Dispatcher,
 ) -> None:
-    """Give ``entry``'s tracer the frames. ``runs`` are the graphs' callables."""
-    tracer = entry.tracer
+    """Give ``dispatcher``'s tracer the frames. ``runs`` are the graphs' callables."""
+    tracer = dispatcher.tracer
     suffix = f"_loaded_{uuid.uuid4().hex[:8]}"
 
     def original(text: str | None) -> types.CodeType:
@@ -109,14 +112,14 @@ def load_frames(
 
     for each in reversed(data["frames"]):
         scope = (
-            entry.globals
+            dispatcher.globals
             if each["module"] is None
             else vars(module_named(each["module"], decode.script))
         )
         tracer.add(_frame(each, decode, runs, scope, original(each["original"]), suffix))
     for text, reason, line in data["skipped"]:
         tracer.skipped[original(text)] = reason, line and SourceLine(*line)
-    entry.reported.update(tracer.skipped)
+    dispatcher.reported.update(tracer.skipped)
 
 
 def _frame(

@@ -6,8 +6,6 @@ import functools
 import importlib
 import sys
 import types
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 from torchquilt.artifact import archive, passes, sources
@@ -18,44 +16,16 @@ from torchquilt.artifact.machine import mismatch
 from torchquilt.artifact.model import first_difference, unpickled
 from torchquilt.artifact.saving import FRAMES, GRAPHS, NATIVE, OUTLINE, PASSES
 from torchquilt.artifact.script import MAIN
-from torchquilt.artifact.signatures import OnMiss, Signatures, is_strict
+from torchquilt.artifact.signatures import Signatures
 from torchquilt.artifact.values import Decoder
 from torchquilt.artifact.weights import read_tensors
-from torchquilt.errors import ArtifactError, QuiltWarning
+from torchquilt.compiled import Compiled, wrap
+from torchquilt.errors import ArtifactError
 from torchquilt.front.backend import Backend
-from torchquilt.front.compiled import Compiled, wrap
 from torchquilt.front.tracer import Tracer
 from torchquilt.runners.collector import collector_paused
 from torchquilt.transforms.toolkit import kernel  # noqa: F401  (defines an op that saved graphs may call)
 from torchquilt.transforms.toolkit.pipeline import Pipeline
-
-
-def load(
-    path: archive.Source, *, model: Callable[..., Any] | None = None, on_miss: OnMiss = "raise"
-) -> Compiled:
-    """Load what ``Compiled.save`` wrote. This runs code from the file, so trust its source.
-
-    On another torch, Python, CPU or GPU it warns, and the model is compiled again as it is called.
-
-    Args:
-        path: a path, a binary file, or the file's bytes.
-        model: the model to run, with its own weights. Needed if it was saved with weights=False.
-        on_miss: for a call that no saved signature accepts, ``"raise"`` a ``GuardError``, or
-            ``"compile"`` it. With ``"compile"``, changed source is traced again too.
-    """
-    strict = is_strict(on_miss)
-    model = model.original if isinstance(model, Compiled) else model
-    if model is not None and (isinstance(model, type) or not callable(model)):
-        raise ArtifactError(f"model= takes a module or a function, not {type(model).__name__}.")
-    compiled, reason = restore(path, model, strict=strict)
-    if reason is not None:
-        warnings.warn(
-            f"The saved code is not used, because {reason}. The model is rebuilt: it is traced "
-            "and compiled again as it is called. Save it again here to avoid that.",
-            QuiltWarning,
-            stacklevel=2,
-        )
-    return compiled
 
 
 def restore(
@@ -111,8 +81,8 @@ def _restore(
         pipeline = passes.passes_from(manifest["transforms"], extras["unnamed"], decode)
     options = manifest["options"]
     compiled = wrap(Tracer(model, Backend(pipeline), options["dynamic"], options["fullgraph"]))
-    entry = compiled._entry
-    rules = Signatures.of(entry).enforce(entry)
+    dispatcher = compiled._dispatcher
+    rules = Signatures.of(dispatcher).enforce(dispatcher)
     rules.script = script
     if script.__name__ not in sys.modules:  # Dynamo finds a function's globals by their name
         sys.modules[script.__name__] = script
@@ -130,11 +100,15 @@ def _restore(
         return compiled, change
     for module in extras["imports"]:
         importlib.import_module(module)
-    runs = load_lowerings(reader.json(GRAPHS), reader.json(NATIVE), decode, entry.tracer.backend)
-    load_frames(reader.json(FRAMES), decode, runs, entry)
+    runs = load_lowerings(
+        reader.json(GRAPHS), reader.json(NATIVE), decode, dispatcher.tracer.backend
+    )
+    load_frames(reader.json(FRAMES), decode, runs, dispatcher)
     rules.loaded_sources, rules.unstored = traced, manifest["unstored_guards"]
     # A model that was saved before its first call has no signature to insist on.
-    entry.tracer.sealed = strict and bool(entry.tracer.frames or entry.tracer.skipped)
+    dispatcher.tracer.sealed = strict and bool(
+        dispatcher.tracer.frames or dispatcher.tracer.skipped
+    )
     return compiled, None
 
 

@@ -14,11 +14,11 @@ from torchquilt.artifact import programs
 from torchquilt.artifact.graphs import graph_data, graph_from
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
 from torchquilt.errors import ArtifactError
-from torchquilt.front.aliasing import Aliasing
 from torchquilt.front.backend import Backend
-from torchquilt.front.lowering import OUTLINE, Lowering
-from torchquilt.front.runtime import Runtime
-from torchquilt.front.unused import Flag, UnusedOutputs
+from torchquilt.front.lowering.aliasing import Aliasing
+from torchquilt.front.lowering.aot_wrappers import Runtime
+from torchquilt.front.lowering.lowering import OUTLINE, Lowering
+from torchquilt.front.lowering.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps

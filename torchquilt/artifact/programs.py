@@ -11,9 +11,10 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from torchquilt._compat import saving
+from torchquilt._compat.lock import compile_lock
 from torchquilt.artifact.graphs import graph_data, graph_from
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
-from torchquilt.front.lowering import Unwrapped
+from torchquilt.front.lowering.lowering import Unwrapped
 from torchquilt.regions.port import Port
 from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.region import AtenCallable, Region
@@ -145,7 +146,8 @@ def program_from(
     if again:
         pairs = zip(program.steps, data["regions"], strict=True)
         kept = {r: vars(r).get("callable") for r, entry in pairs if entry["callable"] != AGAIN}
-        pipeline.run_stages(program, Stage.COMPILE)
+        with compile_lock():
+            pipeline.run_stages(program, Stage.COMPILE)
         for region, run in kept.items():
             if run is not None:
                 region.callable = run

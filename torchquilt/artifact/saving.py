@@ -16,19 +16,19 @@ from torchquilt.artifact.signatures import Signatures
 from torchquilt.artifact.values import Encoder
 from torchquilt.artifact.writer import writing
 from torchquilt.errors import QuiltWarning
-from torchquilt.front.entry import Entry
+from torchquilt.front.dispatch import Dispatcher
 
 OUTLINE, PASSES = "model.json", "passes.json"
 GRAPHS, FRAMES, NATIVE = "graphs.json", "frames.json", "native.json"
 
 
-def save(entry: Entry, target: archive.Target, *, weights: bool) -> None:
-    """Write what ``entry`` has compiled so far, and warn of what the file lacks."""
-    manifest = write(entry, target, weights=weights)
+def save(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> None:
+    """Write what ``dispatcher`` has compiled so far, and warn of what the file lacks."""
+    manifest = write(dispatcher, target, weights=weights)
     if manifest["retrace"]:
         message = f"This model will be traced again when it is loaded: {manifest['retrace']}."
         warnings.warn(message, QuiltWarning, stacklevel=3)
-    if weights and (outdated := Signatures.of(entry).outdated()):
+    if weights and (outdated := Signatures.of(dispatcher).outdated()):
         warnings.warn(
             f"No saved signature accepts the model as it is now ({outdated}). Call it once more "
             "before you save it.",
@@ -52,11 +52,11 @@ def save(entry: Entry, target: archive.Target, *, weights: bool) -> None:
         )
 
 
-def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, Any]:
+def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> dict[str, Any]:
     """Write the artifact, and return the fields of its manifest."""
     from torchquilt.views.report import Report
 
-    tracer, rules = entry.tracer, Signatures.of(entry)
+    tracer, rules = dispatcher.tracer, Signatures.of(dispatcher)
     backend, encode = tracer.backend, Encoder(rules.script)
     members: dict[str, Any] = {}
     unstored: list[str] = []
@@ -67,7 +67,7 @@ def write(entry: Entry, target: archive.Target, *, weights: bool) -> dict[str, A
         transforms, unnamed = passes_data(backend.pipeline, encode)
         try:
             members[GRAPHS], members[NATIVE] = lowerings_data(backend, encode)
-            members[FRAMES], unstored = frames_data(entry, encode)
+            members[FRAMES], unstored = frames_data(dispatcher, encode)
         except Retrace as reason:
             retrace = str(reason)
         signatures, sources = list(map(rules.describe, rules.frames)), rules.sources()

@@ -14,14 +14,14 @@ import torch
 
 from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.sources import TracedSource, traced_sources
-from torchquilt.artifact.spelling import ARGS, KWARGS, Spelling, respell, signature_of
 from torchquilt.errors import GuardError, QuiltError
-from torchquilt.front.entry import Entry, enter
+from torchquilt.front.dispatch import Dispatcher, enter
 from torchquilt.front.names import Names
-from torchquilt.front.trace import Call, Frame
 from torchquilt.front.tracer import Tracer
-from torchquilt.guards.guards import MODEL, Guards, Locals, first_failure
+from torchquilt.front.tracing.frame import Call, Frame
+from torchquilt.guards.check import MODEL, Guards, Locals, first_failure
 from torchquilt.guards.paths import LOCALS, Values, expression
+from torchquilt.guards.spelling import ARGS, KWARGS, Spelling, respell, signature_of
 from torchquilt.regions.canonical import code_digest
 
 OnMiss = Literal["raise", "compile"]
@@ -56,15 +56,15 @@ class Signatures:
         self._running = threading.local()
 
     @classmethod
-    def of(cls, entry: Entry) -> Signatures:
-        """``entry``'s rules. Asking for them changes nothing about its calls."""
-        if entry.signatures is None:
-            entry.signatures = cls(entry.tracer)
-        return entry.signatures
+    def of(cls, dispatcher: Dispatcher) -> Signatures:
+        """``dispatcher``'s rules. Asking for them changes nothing about its calls."""
+        if dispatcher.signatures is None:
+            dispatcher.signatures = cls(dispatcher.tracer)
+        return dispatcher.signatures
 
-    def enforce(self, entry: Entry) -> Signatures:
-        """From now on, have these rules pick the code for ``entry``'s calls."""
-        entry.select, entry.tracer.on_miss = self.select, self.miss
+    def enforce(self, dispatcher: Dispatcher) -> Signatures:
+        """From now on, have these rules pick the code for ``dispatcher``'s calls."""
+        dispatcher.select, dispatcher.tracer.on_miss = self.select, self.miss
         self._in_force = True
         return self
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torchquilt.artifact.script import MAIN, is_stand_in, module_named
-from torchquilt.front.entry import enter
+from torchquilt.front.dispatch import enter
 from torchquilt.regions.canonical import code_digest, digest
 
 _MAX_WRAPPERS = 32

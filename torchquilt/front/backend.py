@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.errors import QuiltError
-from torchquilt.front.lowering import Lowering
+from torchquilt.front.lowering.lowering import Lowering
 from torchquilt.front.names import Names
 from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.plugins import registry

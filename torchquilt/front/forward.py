@@ -20,15 +20,15 @@ class Forward:
 
     def __get__(self, compiled: Any, owner: type) -> Callable[..., Any]:
         if compiled is None:
-            plain = next(cls for cls in owner.__mro__ if not hasattr(cls, "_quilt_forward"))
-            return _running_the_model(types.MethodType(plain.forward, owner), bare=False)  # type: ignore[attr-defined]
+            plain: Any = next(cls for cls in owner.__mro__ if not hasattr(cls, "_quilt_forward"))
+            return _running_the_model(types.MethodType(plain.forward, owner), bare=False)
         if compiled._quilt_forward is not None:
             replacement: Callable[..., Any] = compiled._quilt_forward
             return replacement
-        model = compiled._quilt_entry.tracer.model
+        model = compiled._quilt_dispatcher.tracer.model
         like = model.forward if isinstance(model, torch.nn.Module) else model
         if torch.compiler.is_dynamo_compiling():
-            return like  # type: ignore[no-any-return]
+            return like
         return types.MethodType(_running_the_model(like, is_asked_by_model(compiled)), compiled)
 
     def __set__(self, compiled: Any, replacement: Callable[..., Any] | None) -> None:
@@ -43,13 +43,13 @@ class Forward:
 
 def _running_the_model(like: Callable[..., Any], bare: bool) -> Callable[..., Any]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        entry = self._quilt_entry
+        dispatcher = self._quilt_dispatcher
         if torch.compiler.is_dynamo_compiling():
-            model = entry.tracer.model
+            model = dispatcher.tracer.model
             return (model.forward if isinstance(model, torch.nn.Module) else model)(*args, **kwargs)
         if bare or self._quilt_forward is not None:
-            return entry.forward(args, kwargs)
-        return entry(args, kwargs)
+            return dispatcher.forward(args, kwargs)
+        return dispatcher(args, kwargs)
 
     with contextlib.suppress(TypeError, ValueError):
         given = inspect.signature(like)

@@ -14,7 +14,7 @@ from torchquilt._compat.lock import is_compiling_here
 #: What a compiled module has of ours that a model might have too.
 SHARED_NAMES = (
     *("original", "pipeline", "regions", "stats", "explain", "save"),
-    *("guard_check", "disable_guard_check", "source_info", "_entry", "_scope", "_signatures"),
+    *("guard_check", "disable_guard_check", "source_info", "_dispatcher", "_scope", "_signatures"),
 )
 _set_class = vars(object)["__class__"].__set__
 
@@ -38,7 +38,7 @@ class _SharedMethod:
 
     def __get__(self, compiled: Any, owner: type) -> Any:
         if compiled is not None and is_asked_by_model(compiled):
-            return getattr(compiled._quilt_entry.tracer.model, self._name)
+            return getattr(compiled._quilt_dispatcher.tracer.model, self._name)
         return self._ours.__get__(compiled, owner)
 
 
@@ -46,10 +46,10 @@ class _SharedProperty(_SharedMethod):
     """Ours are read-only, so whoever sets one means the model's."""
 
     def __set__(self, compiled: Any, value: Any) -> None:
-        setattr(compiled._quilt_entry.tracer.model, self._name, value)
+        setattr(compiled._quilt_dispatcher.tracer.model, self._name, value)
 
     def __delete__(self, compiled: Any) -> None:
-        delattr(compiled._quilt_entry.tracer.model, self._name)
+        delattr(compiled._quilt_dispatcher.tracer.model, self._name)
 
 
 def class_for(cls: type, base: type) -> Any:
@@ -57,7 +57,7 @@ def class_for(cls: type, base: type) -> Any:
 
     def follow(self: Any) -> type:
         """Parametrising a module gives it a new class. The two objects change together."""
-        now = type(self._quilt_entry.tracer.model)
+        now = type(self._quilt_dispatcher.tracer.model)
         if now is not cls:
             _set_class(self, class_for(now, base))
         # Dynamo looks members up in this class, so it must be told the true one.
@@ -67,12 +67,12 @@ def class_for(cls: type, base: type) -> Any:
         if issubclass(new, base):
             _set_class(self, new)
         else:
-            self._quilt_entry.tracer.model.__class__ = new
+            self._quilt_dispatcher.tracer.model.__class__ = new
             follow(self)
 
     def __getattr__(self: Any, name: str) -> Any:
-        if name != "_quilt_entry" and type(self._quilt_entry.tracer.model) is not cls:
-            return getattr(self._quilt_entry.tracer.model, name)
+        if name != "_quilt_dispatcher" and type(self._quilt_dispatcher.tracer.model) is not cls:
+            return getattr(self._quilt_dispatcher.tracer.model, name)
         return cls.__getattr__(self, name)  # type: ignore[attr-defined]
 
     members: dict[str, Any] = {

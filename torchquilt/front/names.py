@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchquilt.guards.guards import MODEL
+from torchquilt.guards.check import MODEL
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 
 _SIMPLIFICATIONS = [

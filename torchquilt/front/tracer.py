@@ -16,11 +16,9 @@ from torchquilt._compat.lock import compile_lock
 from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
-from torchquilt.front.failures import Unguardable, skipped_for
-from torchquilt.front.handlers import handlers_honoured
 from torchquilt.front.names import Names, parameter_names
-from torchquilt.front.python_state import break_graph, python_state_followed
-from torchquilt.front.trace import (
+from torchquilt.front.tracing.failures import Unguardable, skipped_for
+from torchquilt.front.tracing.frame import (
     Call,
     Frame,
     left_unmarked,
@@ -30,9 +28,11 @@ from torchquilt.front.trace import (
     summary,
     tracing,
 )
+from torchquilt.front.tracing.handlers import handlers_honoured
+from torchquilt.front.tracing.python_state import break_graph, python_state_followed
 from torchquilt.guards import ambient
+from torchquilt.guards.check import MODEL, Locals
 from torchquilt.guards.extract import Extraction, in_order
-from torchquilt.guards.guards import MODEL, Locals
 from torchquilt.guards.lookups import lookup_guards
 from torchquilt.guards.paths import LOCALS, Values
 from torchquilt.regions.scope import Trace, log

@@ -12,8 +12,8 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt.guards.ambient import Ambient
+from torchquilt.guards.check import Guards
 from torchquilt.guards.guard import Guard, Identity, TensorKind, contains, keys_of, tensor_facts
-from torchquilt.guards.guards import Guards
 from torchquilt.guards.libraries import is_incidental
 from torchquilt.guards.paths import LOCALS, Path, Values
 

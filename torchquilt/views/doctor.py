@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 
 from torchquilt._compat import TESTED_TORCH, inductor
+from torchquilt.compiled import compile
 from torchquilt.errors import QuiltWarning
-from torchquilt.front.compiled import compile
 from torchquilt.plugins import registry
 from torchquilt.transforms.runner import CUDAGraphRunner
 from torchquilt.version import __version__

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core
+from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import QuiltError
-from torchquilt.front.compiled import Compiled, compile
 from torchquilt.plugins import registry
 from torchquilt.regions.scope import Scope, Trace
 from torchquilt.regions.source import SourceLine

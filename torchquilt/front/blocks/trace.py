@@ -12,10 +12,10 @@ from torchquilt._compat import core, dynamo
 from torchquilt.front.blocks.op import Block, Layout, Modes
 from torchquilt.front.blocks.writes import CONSTANTS, Writes, writes_of
 from torchquilt.front.names import Names
-from torchquilt.front.trace import Call, run_dynamo, summary
+from torchquilt.front.tracing.frame import Call, run_dynamo, summary
+from torchquilt.guards.check import Failure, first_failure
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guard import Guard
-from torchquilt.guards.guards import Failure, first_failure
 from torchquilt.guards.paths import LOCALS, Path, Values
 from torchquilt.regions.program import results_of
 

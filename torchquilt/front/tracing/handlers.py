@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchquilt._compat import dynamo
-from torchquilt.front.python_state import Objection
+from torchquilt.front.tracing.python_state import Objection
 
 #: torch's ops that check the values of a tensor, and not only its shape.
 _CHECKS_VALUES = re.compile(

@@ -14,7 +14,7 @@ import torch
 
 from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.front.backend import Backend, DumpDir
-from torchquilt.front.entry import Entry
+from torchquilt.front.dispatch import Dispatcher
 from torchquilt.front.forward import Forward
 from torchquilt.front.model_class import class_for
 from torchquilt.front.tracer import Tracer
@@ -42,8 +42,8 @@ class Compiled(torch.nn.Module):
     ``forward``, and whatever is done to one of the two is done to the other.
     """
 
-    __slots__ = ("_quilt_entry", "_quilt_forward")
-    _quilt_entry: Entry
+    __slots__ = ("_quilt_dispatcher", "_quilt_forward")
+    _quilt_dispatcher: Dispatcher
     #: What the user has put in place of ``forward``.
     _quilt_forward: Callable[..., Any] | None
 
@@ -58,20 +58,20 @@ class Compiled(torch.nn.Module):
         if self._quilt_forward is not None:
             return super().__call__(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            return self._quilt_entry.tracer.model(*args, **kwargs)
-        return self._quilt_entry(args, kwargs)
+            return self._quilt_dispatcher.tracer.model(*args, **kwargs)
+        return self._quilt_dispatcher(args, kwargs)
 
     forward = Forward()
 
     @property
     def original(self) -> Any:
         """The module or function that was compiled."""
-        return self._quilt_entry.tracer.model
+        return self._quilt_dispatcher.tracer.model
 
     @property
     def pipeline(self) -> Pipeline:
         """The passes that its graphs go through."""
-        return self._quilt_entry.tracer.backend.pipeline
+        return self._quilt_dispatcher.tracer.backend.pipeline
 
     @property
     def regions(self) -> Mapping[str, Region]:
@@ -97,7 +97,7 @@ class Compiled(torch.nn.Module):
         """
         from torchquilt.artifact.saving import save
 
-        save(self._quilt_entry, path, weights=bool(weights))
+        save(self._quilt_dispatcher, path, weights=bool(weights))
         if self._quilt_forward is not None:
             message = "The forward that was set on the compiled model is not saved. Set it again."
             warnings.warn(message, QuiltWarning, stacklevel=2)
@@ -111,25 +111,25 @@ class Compiled(torch.nn.Module):
 
         With several signatures, what tells them apart is still checked.
         """
-        self._signatures.enforce(self._quilt_entry).checking = False
+        self._signatures.enforce(self._quilt_dispatcher).checking = False
 
     def source_info(self) -> list[TracedSource]:
         """The traced functions: ``module``, ``name``, ``file``, ``line``, ``checksum``."""
         return self._signatures.sources()
 
     @property
-    def _entry(self) -> Entry:
-        return self._quilt_entry
+    def _dispatcher(self) -> Dispatcher:
+        return self._quilt_dispatcher
 
     @property
     def _signatures(self) -> Signatures:
         from torchquilt.artifact.signatures import Signatures
 
-        return Signatures.of(self._quilt_entry)
+        return Signatures.of(self._quilt_dispatcher)
 
     @property
     def _scope(self) -> Scope:
-        return self._quilt_entry.tracer.backend.scope
+        return self._quilt_dispatcher.tracer.backend.scope
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         """Tell transformers' ``generate`` not to put ``torch.compile`` around us."""
@@ -146,19 +146,19 @@ class Compiled(torch.nn.Module):
         return views.html(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from torchquilt.artifact.carrying import reduce_compiled
+        from torchquilt.artifact.copying import reduce_compiled
 
         return reduce_compiled(self)
 
     def __copy__(self) -> Compiled:
-        tracer = self._quilt_entry.tracer
+        tracer = self._quilt_dispatcher.tracer
         options: Any = {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph}
         copied: Compiled = compile(copy.copy(self.original), self.pipeline, **options)
         object.__setattr__(copied, "_quilt_forward", self._quilt_forward)
         return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
-        from torchquilt.artifact.carrying import copy_compiled
+        from torchquilt.artifact.copying import copy_compiled
 
         return copy_compiled(self, memo)
 
@@ -170,7 +170,7 @@ class _CompiledFunction(Compiled):
 
 
 def _reduce_site(site: Site) -> tuple[Any, ...]:
-    from torchquilt.artifact.carrying import reduce_callable
+    from torchquilt.artifact.copying import reduce_callable
 
     return reduce_callable(site)
 
@@ -191,7 +191,7 @@ def wrap(tracer: Tracer) -> Compiled:
         torch.nn.Module.__init__(compiled)
         names = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(model, name))
         vars(compiled).update({name: getattr(model, name) for name in names}, __wrapped__=model)
-    object.__setattr__(compiled, "_quilt_entry", Entry(tracer))
+    object.__setattr__(compiled, "_quilt_dispatcher", Dispatcher(tracer))
     object.__setattr__(compiled, "_quilt_forward", None)
     return compiled
 

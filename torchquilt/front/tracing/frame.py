@@ -13,8 +13,8 @@ import torch
 
 from torchquilt._compat import core, dynamo
 from torchquilt._compat.lock import compile_lock
-from torchquilt.front.custom_functions import custom_rules_kept
-from torchquilt.guards.guards import Guards, Locals
+from torchquilt.front.tracing.custom_functions import custom_rules_kept
+from torchquilt.guards.check import Guards, Locals
 from torchquilt.regions.source import SourceLine, users_line
 from torchquilt.runners.collector import collector_paused
 
@@ -129,7 +129,8 @@ def _true_globals() -> Iterator[None]:
         space = tx.f_globals
         if getattr(sys.modules.get(space.get("__name__")), "__dict__", None) is space:
             found, variable, source = by_name(tx, name)
-            if space.get(name) is os.environ and isinstance(source, dynamo.source.SkipGuardSource):
+            is_environment = tx.f_globals.get(name) is os.environ
+            if is_environment and isinstance(source, dynamo.source.SkipGuardSource):
                 source = source.base
             return found, variable, source
         source = dynamo.source.GlobalSource(

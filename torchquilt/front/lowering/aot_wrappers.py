@@ -14,7 +14,7 @@ import torch
 
 from torchquilt._compat import autograd, dynamo, saving
 from torchquilt._compat.lock import compile_lock
-from torchquilt.front.backward import Backward, Boxed
+from torchquilt.front.lowering.backward import Backward, Boxed
 
 #: torch's last step in lowering a graph, without and with a backward.
 _MAKERS = ("_aot_stage2c_make_inference_function", "_aot_stage2c_make_autograd_function")

@@ -11,13 +11,13 @@ from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
-from torchquilt.front.aliasing import Aliasing
-from torchquilt.front.backward import Backward, Boxed
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
-from torchquilt.front.partition import split_joint
-from torchquilt.front.runtime import Runtime, noting
-from torchquilt.front.saved import ban_recomputing_from_callers_tensors, copy_exposed
-from torchquilt.front.unused import Ports, UnusedOutputs, tie_constant_gradients
+from torchquilt.front.lowering.aliasing import Aliasing
+from torchquilt.front.lowering.aot_wrappers import Runtime, noting
+from torchquilt.front.lowering.backward import Backward, Boxed
+from torchquilt.front.lowering.partition import split_joint
+from torchquilt.front.lowering.saved import ban_recomputing_from_callers_tensors, copy_exposed
+from torchquilt.front.lowering.unused import Ports, UnusedOutputs, tie_constant_gradients
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable

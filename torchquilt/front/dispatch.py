@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.front.failures import is_failure
 from torchquilt.front.names import parameter_names
-from torchquilt.front.trace import Call, Frame
 from torchquilt.front.tracer import FrameHook, Tracer
+from torchquilt.front.tracing.failures import is_failure
+from torchquilt.front.tracing.frame import Call, Frame
 from torchquilt.guards.ambient import is_untraceable
-from torchquilt.guards.guards import MODEL, Locals
+from torchquilt.guards.check import MODEL, Locals
 from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.regions.scope import Trace
 
@@ -31,7 +31,7 @@ def enter(quilt_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return quilt_model(*args, **kwargs)
 
 
-class Entry:
+class Dispatcher:
     """Runs one model through its tracer."""
 
     def __init__(self, tracer: Tracer) -> None:

@@ -20,9 +20,9 @@ from torchquilt.artifact.programs import AGAIN, lone_region_data, program_from
 from torchquilt.artifact.saving import write
 from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.values import Decoder, Encoder, Table
+from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.front.backend import Backend
-from torchquilt.front.compiled import Compiled, compile
 from torchquilt.guards import libraries
 from torchquilt.regions.scope import log
 from torchquilt.runners.site import Site
@@ -58,7 +58,7 @@ def copy_compiled(compiled: Compiled, memo: dict[int, Any]) -> Compiled:
     model, pipeline = copy.deepcopy((compiled.original, compiled.pipeline), memo)
     rebuilt = rebuild_compiled(model, pipeline, _carried(compiled), compiled._signatures.script)
     object.__setattr__(copied, "__dict__", vars(rebuilt))
-    object.__setattr__(copied, "_quilt_entry", rebuilt._entry)
+    object.__setattr__(copied, "_quilt_dispatcher", rebuilt._dispatcher)
     object.__setattr__(copied, "_quilt_forward", None)
     rebuild_forward(copied, copy.deepcopy(compiled._quilt_forward, memo))
     return copied
@@ -72,11 +72,11 @@ def _whole(value: Any, script: types.ModuleType) -> tuple[Any, ...]:
 
 def _carried(compiled: Compiled) -> dict[str, Any]:
     """A copy can always trace again, so it takes compiled code only with all of its guards."""
-    entry, file = compiled._entry, io.BytesIO()
-    tracer, code = entry.tracer, None
+    dispatcher, file = compiled._dispatcher, io.BytesIO()
+    tracer, code = dispatcher.tracer, None
     if tracer.frames:
         try:
-            manifest = write(entry, file, weights=False)
+            manifest = write(dispatcher, file, weights=False)
         except QuiltError as error:
             log.info("a copy of the model will be traced again: %s", error)
         else:
@@ -102,7 +102,7 @@ def rebuild_compiled(
         except ArtifactError as error:
             reason = str(error)
         if reason is None:
-            compiled._entry.tracer.sealed = carried["sealed"]
+            compiled._dispatcher.tracer.sealed = carried["sealed"]
             return compiled
         log.info("a copy of the model will be traced again: %s", reason)
     again: Compiled = compile(model, pipeline, **carried["options"])

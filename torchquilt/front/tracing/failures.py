@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from torchquilt._compat import dynamo
 from torchquilt.errors import QuiltError
-from torchquilt.front.trace import line_of, summary
+from torchquilt.front.tracing.frame import line_of, summary
 from torchquilt.regions.source import SourceLine
 
 #: How the reasons begin that deserve a warning. Saved files hold these words.
 TRACING_FAILED, OUR_BUG = "tracing failed", "a bug in torchquilt"
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 #: In a checkout the lower layers are links, and a traceback may name either end.
 _OURS = tuple(
     os.path.join(folder, "")

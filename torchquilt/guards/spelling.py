@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchquilt.guards.check import Guards
 from torchquilt.guards.guard import equal
-from torchquilt.guards.guards import Guards
 from torchquilt.guards.paths import LOCALS
 
 ARGS, KWARGS = (LOCALS, "{0}['args']"), (LOCALS, "{0}['kwargs']")

@@ -12,11 +12,11 @@ import torch
 from torchquilt.artifact.model import module_in
 from torchquilt.artifact.signatures import OnMiss, Signatures, is_strict
 from torchquilt.artifact.state import random_state_kept, state_kept
+from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import DumpDir
-from torchquilt.front.compiled import Compiled, compile
-from torchquilt.front.entry import Entry, enter
-from torchquilt.front.trace import Frame
+from torchquilt.front.dispatch import Dispatcher, enter
+from torchquilt.front.tracing.frame import Frame
 from torchquilt.plugins import registry
 from torchquilt.regions.port import ORIGIN, Origin
 from torchquilt.runners.tenant import Tenant
@@ -94,16 +94,16 @@ def aot_compile(
     """
     strict, listed = is_strict(on_miss), _examples(examples)
     compiled = compile(model, transforms, dynamic=dynamic, fullgraph=fullgraph, dump_dir=dump_dir)
-    entry, module = compiled._entry, module_in(compiled.original)
+    dispatcher, module = compiled._dispatcher, module_in(compiled.original)
     if module is not None and any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise QuiltError("The model has lazy weights. Call it once, then compile it ahead of time.")
-    tracer, rules = entry.tracer, Signatures.of(entry).enforce(entry)
+    tracer, rules = dispatcher.tracer, Signatures.of(dispatcher).enforce(dispatcher)
     tracer.dynamic = bool(dynamic)
     for number, example in enumerate(listed):
         try:
             with random_state_kept(), _entered(example, module):
                 for _ in range(_MAX_RUNS):
-                    _run(entry, example)
+                    _run(dispatcher, example)
                     if rules.accepts(example.args, example.kwargs):
                         break
         except Exception as error:
@@ -155,22 +155,26 @@ def _entered(example: Example, module: torch.nn.Module | None) -> Iterator[None]
             each.training = training
 
 
-def _run(entry: Entry, example: Example) -> None:
+def _run(dispatcher: Dispatcher, example: Example) -> None:
     """Trace first: that runs nothing, and shows whether the weights need a spare copy."""
-    local = entry.call(example.args, example.kwargs).locals
-    frame = entry.select(enter.__code__, local) or entry.frame_for(example.args, example.kwargs)
+    local = dispatcher.call(example.args, example.kwargs).locals
+    frame = dispatcher.select(enter.__code__, local) or dispatcher.frame_for(
+        example.args, example.kwargs
+    )
     given = example.args, example.kwargs
-    with state_kept(entry.tracer.model, given, parameters=_may_write_weights(entry, frame)):
+    with state_kept(
+        dispatcher.tracer.model, given, parameters=_may_write_weights(dispatcher, frame)
+    ):
         if frame is None:  # so that the call that fails is what marks the model as untraceable
-            entry.tracer.skipped.pop(enter.__code__, None)
-        entry(*given)
+            dispatcher.tracer.skipped.pop(enter.__code__, None)
+        dispatcher(*given)
 
 
-def _may_write_weights(entry: Entry, frame: Frame | None) -> bool:
+def _may_write_weights(dispatcher: Dispatcher, frame: Frame | None) -> bool:
     if frame is None or frame.broken:
         return True
     for name in frame.graphs.values():
-        lowering = entry.tracer.backend.lowerings[name]
+        lowering = dispatcher.tracer.backend.lowerings[name]
         inputs = lowering.traced.placeholders
         written = lowering.aliasing.mutated if lowering.aliasing else ()
         if any(inputs[i].meta.get(ORIGIN) is Origin.PARAMETER for i in written):

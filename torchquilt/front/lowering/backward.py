@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import autograd
-from torchquilt.front.unused import UnusedOutputs
+from torchquilt.front.lowering.unused import UnusedOutputs
 
 Boxed = Callable[[list[Any]], list[Any]]
 Gradients = tuple[torch.Tensor | None, ...]

@@ -58,7 +58,8 @@ def _on_copy(node: Node, copies: dict[Node, Node]) -> Node:
     """A node like ``node``, with its strides, on a copy of the memory that it views."""
     if node not in copies:
         graph, base = node.graph, viewed_by(node)
-        args, kwargs = (node, node), {}
+        args: tuple[Any, ...] = (node, node)
+        kwargs: dict[str, Any] = {}
         target: Any = torch.ops.aten.copy.default
         if base is not None:
             viewed, target = _on_copy(base, copies), node.target

@@ -1,0 +1,1 @@
+"""Have Dynamo trace a frame, and keep it from what would differ from eager."""
