@@ -7,6 +7,7 @@ from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, GuardError, QuiltError, QuiltWarning, TransformError
 from torchquilt.front.backend import backend
 from torchquilt.loading import load
+from torchquilt.planning.plan import plan
 from torchquilt.plugins.discovery import register as register_plugin
 from torchquilt.plugins.discovery import unregister as unregister_plugin
 from torchquilt.plugins.hookspecs import hookimpl
@@ -42,7 +43,6 @@ from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.regroup import make_region, merge_regions, split_region
 from torchquilt.transforms.toolkit.transform import Stage, Transform
 from torchquilt.version import __version__
-from torchquilt.views.plan import plan
 from torchquilt.views.report import Report
 
 __all__ = [

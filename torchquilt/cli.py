@@ -10,11 +10,13 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchquilt import artifact, doctor
 from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.plugins import registry
 from torchquilt.version import __version__
-from torchquilt.views import doctor, saved
 from torchquilt.views.document import Facts, Page, Section
+from torchquilt.views.saved import Saved
+from torchquilt.views.schema import checked
 from torchquilt.views.wording import counted, printable
 
 
@@ -58,14 +60,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _inspect(args: argparse.Namespace) -> int:
     """Show what a saved model holds, without running anything from it."""
-    artifact = saved.read(args.path)
+    path = args.path
+    saved = Saved(path.name, artifact.read_manifest(path), checked(artifact.read_report(path)))
     if args.json:
-        print(json.dumps(dataclasses.asdict(artifact), indent=2))
+        print(json.dumps(dataclasses.asdict(saved), indent=2))
     elif args.html:
         # As ASCII, the page is the UTF-8 that it claims to be, whatever the shell's encoding.
-        print(artifact.page().standalone().encode("ascii", "xmlcharrefreplace").decode())
+        print(saved.page().standalone().encode("ascii", "xmlcharrefreplace").decode())
     else:
-        _print(artifact.page().text())
+        _print(saved.page().text())
     return 0
 
 

@@ -138,12 +138,12 @@ class Compiled(torch.nn.Module):
     def __repr__(self) -> str:
         from torchquilt.views import model as views
 
-        return views.text(self)
+        return views.page(self.original, self._scope, self.pipeline).text()
 
     def _repr_html_(self) -> str:
         from torchquilt.views import model as views
 
-        return views.html(self)
+        return views.page(self.original, self._scope, self.pipeline).html()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         from torchquilt.artifact.copying import reduce_compiled

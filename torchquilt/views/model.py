@@ -1,7 +1,7 @@
 """The display of a compiled model."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from torchquilt.regions.scope import Scope
 from torchquilt.transforms.toolkit.transform import Transform
@@ -12,31 +12,9 @@ from torchquilt.views.gather import gather
 _MAX_FINDINGS = 3
 
 
-class CompiledModel(Protocol):
-    """What the display reads of a ``Compiled``."""
-
-    @property
-    def original(self) -> Any: ...
-
-    @property
-    def pipeline(self) -> Iterable[Transform]: ...
-
-    @property
-    def _scope(self) -> Scope: ...
-
-
-def html(compiled: CompiledModel) -> str:
-    """For a notebook."""
-    return _page(compiled).html()
-
-
-def text(compiled: CompiledModel) -> str:
-    """For a terminal."""
-    return _page(compiled).text()
-
-
-def _page(compiled: CompiledModel) -> Page:
-    data, model = gather(compiled._scope, compiled.pipeline), compiled.original
+def page(model: Any, scope: Scope, pipeline: Iterable[Transform]) -> Page:
+    """What has been built for ``model``, in short."""
+    data = gather(scope, pipeline)
     name = getattr(model, "__name__", type(model).__name__)
     blocks = [
         sections.overview(data),

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from torchquilt import artifact
 from torchquilt.views import sections
 from torchquilt.views.document import Facts, Page, Section
-from torchquilt.views.schema import ReportData, checked
+from torchquilt.views.schema import ReportData
 from torchquilt.views.wording import counted
 
 #: Of these, and of anything longer or deeper, only the count is shown. ``--json`` has it all.
@@ -29,11 +27,6 @@ class Saved:
         facts = [fact for key, value in self.manifest.items() for fact in _facts(key, value, 1)]
         manifest = Section("Manifest", [Facts(facts)])
         return Page(f"{self.path}: {sections.headline(self.report)}", [manifest, *report.blocks])
-
-
-def read(path: Path) -> Saved:
-    """Read ``path``. Raises ``ArtifactError`` if it is no artifact, or a damaged one."""
-    return Saved(path.name, artifact.read_manifest(path), checked(artifact.read_report(path)))
 
 
 def _facts(name: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:

@@ -71,8 +71,8 @@ def plan(
 
 
 def _trace(call: Any, passes: list[Transform], dynamic: bool | None, device: str) -> Scope:
-    from torchquilt.views.fake_cuda import Planning
-    from torchquilt.views.stand_in import StandIn, allowing_meta_constants
+    from torchquilt.planning.fake_cuda import Planning
+    from torchquilt.planning.stand_in import StandIn, allowing_meta_constants
 
     stand_in = StandIn(device)
     try:
@@ -142,6 +142,6 @@ def _first_line(error: Exception) -> str:
 
 
 def _line_of(error: Exception) -> SourceLine | None:
-    from torchquilt.views.stand_in import line_among
+    from torchquilt.planning.stand_in import line_among
 
     return line_among(traceback.extract_tb(error.__traceback__))

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import core
+from torchquilt.planning.stand_in import StandIn, empty_on
 from torchquilt.regions.program import Program
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
-from torchquilt.views.stand_in import StandIn, empty_on
 
 CUDA = torch.device("cuda", 0)
 

@@ -1,0 +1,1 @@
+"""``tq.plan``: what a model would get on CUDA, traced on fake tensors."""
