@@ -2,9 +2,11 @@
 
 import importlib
 import pkgutil
+import re
 import runpy
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,41 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 
 def test_the_reference_is_what_the_docstrings_say():
     assert script["reference"]() == (ROOT / "docs/api.md").read_text()
-    assert [name for name, _, text, _ in script["entries"]() if not text] == []
+    assert [entry.name for entry in script["entries"]() if not entry.text] == []
+
+
+def types_in(value, seen):
+    """Our types among ``value`` and all that its public attributes and items lead to."""
+    if id(value) in seen or isinstance(value, type):
+        return
+    seen[id(value)] = value
+    inside = [*value.keys(), *value.values()] if isinstance(value, Mapping) else []
+    inside += value if isinstance(value, list | tuple) else ()
+    if type(value).__module__.startswith("torchquilt") and not callable(value):
+        yield type(value).__name__
+        names = [name for name in dir(value) if not name.startswith("_")]
+        names = [name for name in names if f"{type(value).__name__}.{name}" not in RUNNERS_OWN]
+        inside += [getattr(value, name) for name in names if type(value).__name__ != "Scope"]
+    for each in inside:
+        yield from types_in(each, seen)
+
+
+RUNNERS_OWN = {"Capture.inputs", "Capture.outputs", "Capture.pool", "Capture.recording"}
+
+
+def test_the_reference_has_every_type_that_a_user_is_handed():
+    programs, runner, x = [], tq.CUDAGraphRunner(), torch.ones(2)
+    keep = tq.transform(stage=tq.Stage.PARTITION)(lambda each: programs.append(each) or each)
+    linear = torch.nn.Linear(2, 2)
+    fast = tq.compile(lambda x: linear(x).sin(), [keep, runner])
+    with torch.no_grad():
+        fast(x), fast(x)
+    handed = [fast.stats, fast.regions, fast.explain(), fast.source_info(), runner.cache, programs]
+    handed += [tq.installed_plugins()]
+    found = {*types_in(handed, {}), type(tq.backend()).__name__}
+    assert {"Stats", "SourceLine", "ModuleCall", "CaptureKey", "PassRecord", "Origin"} <= found
+    headings = re.findall(r"^### (?:[\w.]+\.)?(\w+)$", script["reference"](), re.MULTILINE)
+    assert sorted(found - set(headings)) == []
 
 
 def test_importing_loads_nothing_heavy():

@@ -14,6 +14,8 @@ State = Literal["captured", "pending", "plain"]
 
 
 class Source(TypedDict):
+    """A line of code."""
+
     file: str
     line: int
     code: str
@@ -106,6 +108,8 @@ class Event(TypedDict):
 
 
 class Finding(TypedDict):
+    """Something that costs time, and what to do about it. ``advice`` may be empty."""
+
     kind: str
     urgent: bool
     what: str
