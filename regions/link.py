@@ -1,7 +1,7 @@
 """Wire regions together into one callable."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from operator import itemgetter
 from types import CodeType
 from typing import Any
@@ -17,12 +17,13 @@ def link(
     regions: Sequence[Region],
     outputs: Sequence[Any],
     callables: Sequence[RegionCallable] = (),
+    consuming: bool = False,
 ) -> Callable[[list[Any]], list[Any]]:
     """A function that runs ``regions`` in order. It takes one list, and empties it.
 
     ``inputs`` are wires; each of ``outputs`` is a node or a constant. Every value is dropped
-    after its last use, so that a backward frees its saved activations as it goes.
-    ``callables``, if given, stand in for the regions' own.
+    after its last use, so that a backward frees its saved activations as it goes; if
+    ``consuming``, inside the regions too. ``callables``, if given, stand in for the regions' own.
     """
     namespace: dict[str, Any] = {}
     variables: dict[str, str] = {}
@@ -36,22 +37,35 @@ def link(
     direct = len(regions) == 1 and len(regions[0].inputs) > 1 and returned.isdisjoint(inputs)
     lines = ["given = pick(args)" if direct else f"[{listed(inputs)}] = args", "args.clear()"]
     for i, region in enumerate(regions):
-        namespace[f"r{i}"] = callables[i] if callables else region.callable
+        function = callables[i] if callables else region.callable
+        namespace[f"r{i}"] = consumer(function) if consuming else function
         read, made = ([port.wire for port in ports] for ports in (region.inputs, region.outputs))
         if direct:
             position = {wire: n for n, wire in enumerate(inputs)}
             namespace["pick"] = itemgetter(*map(position.__getitem__, read))
-            lines.append(f"[{listed(made)}] = r0(*given)")
+            lines += ["given = list(given)"] if consuming else []
+            lines.append(f"[{listed(made)}] = r0({'' if consuming else '*'}given)")
             continue
-        lines.append(f"[{listed(made)}] = r{i}({listed(read)})")
-        if dead := [wire for wire in read if last_use[wire] == i and wire not in returned]:
-            lines.append(f"del {listed(dead)}")
+        dead = [wire for wire in read if last_use[wire] == i and wire not in returned]
+        free = [f"del {listed(dead)}"] if dead else []
+        if consuming:
+            call = f"[{listed(made)}] = r{i}(given)"
+            lines += [f"given = [{listed(read)}]", *free, call, "del given"]
+        else:
+            lines += [f"[{listed(made)}] = r{i}({listed(read)})", *free]
     namespace.update((f"c{i}", out) for i, out in enumerate(outputs) if not isinstance(out, Node))
     results = [variables[o.name] if isinstance(o, Node) else f"c{i}" for i, o in enumerate(outputs)]
     lines.append(f"return [{', '.join(results)}]")
     exec(_compiled("\n    ".join(["def run(args):", *lines]), f"<quilt {name}>"), namespace)
     run: Callable[[list[Any]], list[Any]] = namespace.pop("run")
     return run
+
+
+def consumer(function: RegionCallable) -> Callable[[list[Any]], Sequence[Any]]:
+    """``function`` as one that takes a list, and empties it if its class has ``consume``."""
+    if consume := vars(type(function)).get("consume"):
+        return partial(consume, function)
+    return lambda args: function(*args)
 
 
 @lru_cache(maxsize=16)
@@ -73,6 +87,14 @@ class Joined:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._run(list(args))
+
+    def consume(self, args: list[Any]) -> Sequence[Any]:
+        """The same, for a list that it empties."""
+        return self._consume(args)
+
+    @cached_property
+    def _consume(self) -> Callable[[list[Any]], list[Any]]:
+        return self.relink(self.callables, consuming=True)
 
 
 def join(regions: Sequence[Region]) -> Region:

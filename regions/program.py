@@ -150,7 +150,8 @@ class Program(Displayed):
 
     def link(self) -> Callable[[list[Any]], list[Any]]:
         """A function that runs the steps. It takes the graph's inputs as one list."""
-        return link(self.name, [node.name for node in self.placeholders], self.steps, self.results)
+        wires = [node.name for node in self.placeholders]
+        return link(self.name, wires, self.steps, self.results, consuming=self.direction == "bwd")
 
 
 def results_of(graph: Graph) -> list[Any]:

@@ -138,6 +138,10 @@ class Region(Displayed):
         return [_example(node.meta.get("val"), generator) for node in _nodes(self.inputs)]
 
 
+#: The number of elements from which freeing inputs early is worth a slower way to run a graph.
+_WORTH_FREEING = 1 << 22
+
+
 class AtenCallable:
     """Runs a graph op by op."""
 
@@ -146,6 +150,15 @@ class AtenCallable:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         results: Sequence[Any] = self.graph_module.forward(*args)
+        return results
+
+    def consume(self, args: list[Any]) -> Sequence[Any]:
+        """The same, for a list that it may empty, to free each input after its last use."""
+        if sum(arg.numel() for arg in args if type(arg) is torch.Tensor) < _WORTH_FREEING:
+            return self(*args)
+        interpreter = torch.fx.Interpreter(self.graph_module)
+        interpreter.extra_traceback = False
+        results: Sequence[Any] = interpreter.boxed_run(args)
         return results
 
 

@@ -1,18 +1,33 @@
-"""The captures of one compiled model: their bound, their pools, and who leans on whom."""
+"""The captures of one compiled model: their bounds, their pools, and who leans on whom."""
 
 from __future__ import annotations
 
+import enum
+import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torchquilt.runners.buffers.inputs import Key
+from torchquilt.runners.buffers.layout import address
+from torchquilt.runners.buffers.pool import Pool
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.driver import GraphDriver
-from torchquilt.runners.pool import Pool
+
+
+class Lane(enum.Enum):
+    """One of a model's shared pools. Work moves on to the next while a loan is in its way."""
+
+    #: For backwards whose gradients are still in use during the next forward.
+    GRADIENTS = enum.auto()
+    FIRST = enum.auto()
+    SECOND = enum.auto()
+    #: Its captures copy all their outputs, so it is always free.
+    COPYING = enum.auto()
 
 
 @dataclass(eq=False)
@@ -20,32 +35,44 @@ class Slot:
     """A capture in the cache, with what its region needs in order to choose it."""
 
     capture: Capture
-    key: Hashable
-    #: The region's slots by key, of which this is one.
-    shelf: dict[Hashable, list[Slot]]
+    key: Key
+    #: The region's slots, of which this is one.
+    slots_by_key: dict[Key, list[Slot]]
     #: The address of each resident input that it uses in place.
-    homes: dict[int, int]
+    static_addresses: dict[int, int]
     #: The storages of those inputs, by id.
     storages: frozenset[int]
     #: The resident inputs that it copies because they kept moving.
-    restless: Sequence[int]
+    moving: Sequence[int]
     #: The linked inputs that it copies because no capture lent them.
-    loose: Sequence[int]
+    not_lent: Sequence[int]
     #: Picks those two kinds from the arguments; and their layouts, which the key leaves out.
     pick: Callable[[Sequence[Any]], Sequence[Any]]
     layouts: tuple[Any, ...]
-    #: Whether it copies outputs that others lend, so as to be free whenever they are not.
-    spills: bool
     #: The slots whose memory it reads in place.
     lenders: Sequence[Slot]
     #: The clock at its last replay.
     used: int
 
+    def left_by(self, args: Sequence[Any]) -> list[tuple[int, int]]:
+        """The inputs that are no longer where it uses them, with those addresses."""
+        return [(i, at) for i, at in self.static_addresses.items() if address(args[i]) != at]
+
+    def lent_storages(self) -> list[int]:
+        """The ids of the storages that it lends."""
+        return [each for loan in self.capture.outputs.loans for each in loan.storage_ids]
+
 
 class Cache:
     """Everything here is guarded by ``lock``, which is also held for the length of a replay."""
 
-    def __init__(self, limit: int, drivers: Mapping[str, Callable[[], GraphDriver]]) -> None:
+    def __init__(
+        self,
+        max_captures: int,
+        max_bytes: int | None,
+        drivers: Mapping[str, Callable[[], GraphDriver]],
+    ) -> None:
+        self.max_captures, self.max_bytes = max_captures, max_bytes
         self.lock = threading.RLock()
         #: Whether the thread that holds the lock is inside a capture or a replay.
         self.busy = False
@@ -53,13 +80,16 @@ class Cache:
         #: Counts the calls of all regions.
         self.clock = 0
         self.slots: list[Slot] = []
-        #: The storage behind each one that a capture lends, by the latter's id.
-        self.lent: dict[int, torch.UntypedStorage] = {}
-        self._limit = limit
+        #: The ids of the storages that captures lend.
+        self.lent: set[int] = set()
+        #: Whether an uncaptured run has left memory in the device allocator's cache.
+        self.has_run_outside = False
+        self._may_borrow = True
+        self._ceilings: dict[torch.device, float] = {}
         self._makers = drivers
         self._drivers: dict[str, GraphDriver] = {}
-        # A pool lives for as long as a capture uses it.
-        self._pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()
+        self._pools: dict[tuple[torch.device, Lane], Pool] = {}
+        _CACHES.add(self)
 
     def driver(self, device: torch.device) -> GraphDriver:
         """The driver for ``device``, made on first use."""
@@ -68,53 +98,160 @@ class Cache:
                 self._drivers[device.type] = self._makers[device.type]()
             return self._drivers[device.type]
 
-    def shared_pool(self, device: torch.device) -> Pool:
-        """The pool that this model's captures on ``device`` share."""
-        pool = self._pools.get(device)
-        return pool or self._pools.setdefault(device, Pool(self.driver(device), device))
+    def pool_for(
+        self,
+        device: torch.device,
+        first: Lane,
+        lenders: Collection[Pool],
+        blocked: Collection[Pool],
+        alone: bool,
+    ) -> tuple[Pool, Lane]:
+        """Where to record. ``blocked`` have a capture of the same call, and a loan in its way."""
+        driver = self.driver(device)
+        if self.has_run_outside:
+            self.has_run_outside = False
+            driver.release_cached_memory(device)
+        if alone:
+            return Pool(driver, device), Lane.COPYING if len(blocked) > 1 else first
+        lanes = [Lane.FIRST, Lane.SECOND]
+        lanes.sort(key=lambda lane: self._pools.get((device, lane)) not in lenders)
+        for lane in [first] if first is Lane.GRADIENTS else lanes:
+            pool = self._pools.get((device, lane))
+            if pool is None or (pool not in blocked and pool.can_record()):
+                break
+        else:
+            lane = Lane.COPYING
+        if (device, lane) not in self._pools:
+            self._pools[device, lane] = Pool(driver, device)
+        return self._pools[device, lane], lane
+
+    def pool_to_borrow(self, device: torch.device, lane: Lane) -> Pool | None:
+        """The pool in whose idle memory uncaptured work should run, if there is one."""
+        pool = self._pools.get((device, lane)) if self._may_borrow else None
+        return pool if pool and pool.memory.is_worth_borrowing() and pool.can_record() else None
+
+    def note_borrowed(self, pool: Pool, is_clean: bool) -> bool:
+        """Uncaptured work has run in ``pool``. Returns whether the pool could be kept."""
+        self._may_borrow = is_clean
+        self._share_out(pool)
+        if is_clean and self.held(pool.device) <= self.limit(pool.device):
+            return True
+        self.retire(pool)
+        return False
+
+    def held(self, device: torch.device) -> int:
+        """The bytes that the captures on ``device`` hold."""
+        return sum(slot.capture.bytes for slot in self._on(device))
+
+    def limit(self, device: torch.device) -> float:
+        """The most that they may hold."""
+        limit = self.max_bytes or self.driver(device).spare_memory(device, self.held(device))
+        return min(limit, self._ceilings.get(device, limit))
 
     @property
     def is_full(self) -> bool:
         """Whether one more capture would evict another."""
-        return len(self.slots) >= self._limit
+        return len(self.slots) >= self.max_captures
+
+    def all_used_since(self, clock: int) -> bool:
+        """Whether every capture has replayed since then, so that evicting one would thrash."""
+        return all(slot.used > clock for slot in self.slots)
 
     def holders(self) -> dict[int, Slot]:
         """For each storage that a capture lends or uses in place, the latest such capture."""
         found = {}
-        for slot in sorted(self.slots, key=lambda slot: slot.used):
-            loan = slot.capture.outputs.loan
-            found.update(dict.fromkeys([*slot.storages, *(loan.behind if loan else ())], slot))
+        for slot in sorted(self.slots, key=_last_use):
+            found.update(dict.fromkeys([*slot.storages, *slot.lent_storages()], slot))
         return found
 
     def make_room(self) -> None:
         """Evict the least recently used captures until one more fits."""
         while self.is_full:
-            self.drop(min(self.slots, key=lambda slot: slot.used))
+            self.drop(min(self.slots, key=_last_use))
+
+    def shrink_around(self, new: Slot) -> bool:
+        """Evict other pools until the limit in bytes holds. Returns whether ``new`` has stayed."""
+        device = new.capture.pool.device
+        needed = {slot.capture.pool for slot in (new, *new.lenders)}
+        while new in self.slots and self.held(device) > self.limit(device):
+            latest = {s.capture.pool: s.used for s in sorted(self._on(device), key=_last_use)}
+            if not (others := latest.keys() - needed):
+                return False
+            self.retire(min(others, key=latest.__getitem__))
+        return new in self.slots
 
     def add(self, slot: Slot) -> None:
         """File ``slot``. Of those with one key, the ones that copy least are tried first."""
         self.slots.append(slot)
-        peers = [*slot.shelf.get(slot.key, ()), slot]
-        slot.shelf[slot.key] = sorted(peers, key=lambda peer: peer.capture.copied_bytes)
-        if loan := slot.capture.outputs.loan:
-            self.lent.update(loan.behind)
+        peers = [*slot.slots_by_key.get(slot.key, ()), slot]
+        slot.slots_by_key[slot.key] = sorted(peers, key=lambda peer: peer.capture.copied_bytes)
+        self.lent.update(slot.lent_storages())
+        self._share_out(slot.capture.pool)
 
-    def drop(self, slot: Slot) -> None:
-        """Free a capture, and with it those that were recorded on its memory."""
-        doomed = [slot]
+    def drop(self, *slots: Slot) -> None:
+        """Free captures, and with them those that were recorded on their memory."""
+        doomed, pools = list(slots), set()
         while doomed:
             if (slot := doomed.pop()) not in self.slots:
                 continue
-            if peers := [peer for peer in slot.shelf.pop(slot.key, ()) if peer is not slot]:
-                slot.shelf[slot.key] = peers
+            if peers := [peer for peer in slot.slots_by_key.pop(slot.key, ()) if peer is not slot]:
+                slot.slots_by_key[slot.key] = peers
             self.slots.remove(slot)
             doomed += [other for other in self.slots if slot in other.lenders]
-            loan = slot.capture.outputs.loan
-            for storage in loan.behind if loan else ():
-                self.lent.pop(storage, None)
+            self.lent.difference_update(slot.lent_storages())
+            pools.add(slot.capture.pool)
             slot.capture.release()
+        for pool in pools:
+            self._share_out(pool)
+        self.drop_empty_pools()
+
+    def retire(self, pool: Pool) -> None:
+        """Free a pool's captures. What is on loan from it lives on until it is dropped."""
+        self.drop(*(slot for slot in self.slots if slot.capture.pool is pool))
+
+    def give_back(self, device: torch.device) -> None:
+        """Free all that the model holds on ``device``."""
+        self.drop(*self._on(device))
+        self.driver(device).release_cached_memory(device)
+
+    def note_shortage(self, device: torch.device) -> None:
+        """Uncaptured work needs the memory. If that happens again, captures get half as much."""
+        if held := self.held(device):
+            self._ceilings[device] = held / 2 if device in self._ceilings else float("inf")
+        self.give_back(device)
+
+    def drop_empty_pools(self) -> None:
+        """A pool lives for as long as a capture uses it."""
+        used = {slot.capture.pool for slot in self.slots}
+        self._pools = {place: pool for place, pool in self._pools.items() if pool in used}
 
     def clear(self) -> None:
         """Free every capture."""
-        while self.slots:
-            self.drop(self.slots[-1])
+        self.drop(*self.slots)
+
+    def _on(self, device: torch.device) -> list[Slot]:
+        return [slot for slot in self.slots if slot.capture.pool.device == device]
+
+    def _share_out(self, pool: Pool) -> None:
+        """Make the bytes of a pool's captures add up to its own. The newest takes the change."""
+        captures = [slot.capture for slot in self.slots if slot.capture.pool is pool]
+        if captures and (reserved := pool.memory.reserved()) is not None:
+            captures[-1].bytes += reserved - sum(each.bytes - each.own_bytes for each in captures)
+
+
+def _last_use(slot: Slot) -> int:
+    return slot.used
+
+
+def _renew_after_fork() -> None:
+    """The thread that held a lock is not in the child, and has left its work half done."""
+    for cache in list(_CACHES):
+        if cache.lock.acquire(blocking=False):
+            cache.lock.release()
+        else:
+            cache.lock, cache.busy = threading.RLock(), False
+            cache.drop(*(slot for slot in cache.slots if slot.capture.pool.device.type == "cpu"))
+
+
+_CACHES: weakref.WeakSet[Cache] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_after_fork)

@@ -1,38 +1,49 @@
 """Checking mode: run a region uncaptured beside its replay, and compare."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchquilt.errors import QuiltError
 from torchquilt.regions.port import Port
-from torchquilt.regions.region import Region, RegionCallable
+from torchquilt.regions.region import Region
+from torchquilt.runners.buffers.layout import alias, storage_id
 from torchquilt.runners.capture import as_traced
-from torchquilt.runners.memory import alias, storage_id
+
+if TYPE_CHECKING:
+    from torchquilt.runners.replay import RegionReplayer
 
 
-def checked(
-    region: Region,
-    function: RegionCallable,
-    replay: Callable[[Sequence[Any]], list[Any]],
-    args: Sequence[Any],
-    device: torch.device,
-) -> list[Any]:
-    """The results of ``replay``, once they are known to be those of ``function``."""
-    twins = _twins(region.inputs, args)
+class Expected(NamedTuple):
+    """What an uncaptured run has left."""
+
+    results: Sequence[Any]
+    args: Sequence[Any]
+    random_state: Tensor
+
+
+def run_on_copies(replayer: RegionReplayer, args: Sequence[Any]) -> Expected:
+    """Run the region uncaptured, changing neither ``args`` nor the random state."""
+    twins, device = _twins(replayer.region.inputs, args), replayer.plan.device
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type), as_traced():
-        expected = function(*twins)
-        drawn = _random_state(device)
-    results = replay(args)
-    for what, got, wanted in _pairs(region, results, expected, args, twins):
+        return Expected(replayer.__wrapped__(*twins), twins, random_state(device))
+
+
+def check_against(
+    expected: Expected, replayer: RegionReplayer, results: Sequence[Any], args: Sequence[Any]
+) -> None:
+    """Raise unless a replay has left what the uncaptured run did."""
+    region = replayer.region
+    for what, got, wanted in _pairs(region, results, expected.results, args, expected.args):
         if difference := _difference(got, wanted):
             raise _mismatch(region, f"{what} {difference}")
-    if not torch.equal(_random_state(device), drawn):
+    if not torch.equal(random_state(replayer.plan.device), expected.random_state):
         raise _mismatch(region, "it drew other random numbers")
-    return results
 
 
 def _mismatch(region: Region, problem: str) -> QuiltError:
@@ -56,7 +67,8 @@ def _twins(ports: Sequence[Port], args: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _random_state(device: torch.device) -> Tensor:
+def random_state(device: torch.device) -> Tensor:
+    """The state of the default generator of ``device``."""
     if device.type == "cpu":
         return torch.get_rng_state()
     state: Tensor = torch.get_device_module(device).get_rng_state(device)

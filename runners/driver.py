@@ -1,5 +1,6 @@
 """The seam between the runner's policy and a device."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,10 +12,15 @@ from torchquilt.errors import QuiltError
 
 #: Held while recording. CUDA allows one capture at a time in a process.
 RECORDING = threading.RLock()
+os.register_at_fork(after_in_child=RECORDING._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class DeviceUnusable(QuiltError):
     """A failed recording has left the device in a state in which a fallback could be wrong."""
+
+
+class Uncapturable(Exception):
+    """This work cannot be captured. The message is the reason, the same on every call."""
 
 
 class Recording(ABC):
@@ -28,6 +34,10 @@ class Recording(ABC):
     outputs: Sequence[Any]
     #: The memory that the recording holds, its inputs aside.
     bytes: int = 0
+    #: The part of that which lies outside its pool, where the pool knows its own size.
+    own_bytes: int = 0
+    #: The ops in it that wait for the device, and so run uncaptured between its graphs.
+    waiting_ops: Sequence[Any] = ()
 
     @abstractmethod
     def replay(self) -> None:
@@ -41,15 +51,25 @@ class Recording(ABC):
 class GraphDriver(ABC):
     """Records and replays on one kind of device. All the policy is the runner's."""
 
-    #: Whether a recording's outputs may lie where an older recording of its pool keeps
-    #: intermediates, so that replaying the older one destroys them.
-    outputs_in_pool = False
     #: Whether a thread must itself have run a callable before it may record it.
     warms_up_per_thread = False
+    #: Whether ``warm_up`` may be given a function that holds its own inputs, and no ``args``.
+    takes_closures = False
 
     def new_pool(self, device: torch.device) -> Any:
         """Memory that recordings can share for their intermediates, if they never run at once."""
         return None
+
+    def spare_memory(self, device: torch.device, held: int) -> float:
+        """The default of ``max_bytes``, for a model whose captures hold ``held`` bytes now."""
+        return float("inf")
+
+    def free_memory(self, device: torch.device) -> float:
+        """The bytes that can still be allocated outside the pools."""
+        return float("inf")
+
+    def release_cached_memory(self, device: torch.device) -> None:  # noqa: B027
+        """Give the device back what its allocator holds and nothing uses."""
 
     def is_capturing(self, device: torch.device) -> bool:
         """Whether the caller is recording a graph of its own, which our work must go into."""
@@ -65,7 +85,7 @@ class GraphDriver(ABC):
     def warm_up(
         self, function: Callable[..., Sequence[Any]], args: Sequence[Any], device: torch.device
     ) -> Sequence[Any]:
-        """Run ``function`` for real, where it will later be recorded."""
+        """Run ``function`` for real, before it is recorded for such arguments."""
         return function(*args)
 
     @abstractmethod

@@ -1,159 +1,233 @@
-"""Make one more capture of a region: choose its mask and pool, and drop those it replaces."""
+"""A call that no capture serves: decide whether to capture it, where, and in place of what."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
 
 from torchquilt.errors import QuiltError
-from torchquilt.regions.port import Port
-from torchquilt.runners.cache import Slot
-from torchquilt.runners.capture import Capture, CaptureKey
-from torchquilt.runners.inputs import Uncapturable, signature
-from torchquilt.runners.keys import Key, Keys
-from torchquilt.runners.memory import address, picker, storage_id
-from torchquilt.runners.moves import Moves
-from torchquilt.runners.plan import Exit, Way
-from torchquilt.runners.pool import Pool
+from torchquilt.runners.buffers.inputs import Allocate, Key, signature
+from torchquilt.runners.buffers.layout import address, extent, picker, storage_id
+from torchquilt.runners.buffers.pool import Pool
+from torchquilt.runners.cache import Lane, Slot
+from torchquilt.runners.capture import Capture, CaptureKey, Placement
+from torchquilt.runners.driver import DeviceUnusable, Uncapturable
+from torchquilt.runners.policy import reasons
+from torchquilt.runners.policy.admission import Admission, Sighting
+from torchquilt.runners.policy.lending import Lending
+from torchquilt.runners.policy.moves import Moves
+from torchquilt.runners.policy.plan import InputMode, OutputMode
+from torchquilt.runners.uncaptured import Uncaptured
 
 if TYPE_CHECKING:
-    from torchquilt.runners.site import Site
-    from torchquilt.runners.tenant import Tenant
-
-#: How many calls may hold lent outputs of one key at once. Further calls get copies.
-LANES = 2
+    from torchquilt.runners.replay import RegionReplayer
 
 
 class Recorder:
-    """The slow path of a ``Site``. It runs under the cache's lock."""
+    """The slow path of a ``RegionReplayer``. It runs under the cache's lock."""
 
-    def __init__(
-        self, tenant: Tenant, site: Site, keys: Keys, shelf: dict[Hashable, list[Slot]]
-    ) -> None:
-        self.moves = Moves()
-        self._tenant, self._cache, self._site = tenant, tenant.cache, site
-        self._keys, self._shelf = keys, shelf
-        self._resident, self._linked = site.plan.inputs(Way.RESIDENT), site.plan.inputs(Way.LINKED)
-        self._shares_pool = tenant.runner.share_pool
-        self._spilling = False
-        self._waited = False
+    def __init__(self, replayer: RegionReplayer) -> None:
+        self._replayer, self._model, self._cache = replayer, replayer.model, replayer.model.cache
+        self._region, self._plan = replayer.region, replayer.plan
+        self._resident = self._plan.positions(InputMode.RESIDENT)
+        self._linked = self._plan.positions(InputMode.LINKED)
+        self._admission, self._moves = Admission(), Moves()
+        self.lending = Lending(self._region.name, self._plan)
+        #: The pools of the captures that fit the present call, but whose memory is in use.
+        self._blocked: list[Pool] = []
         self._last_key: Key | None = None
-        self._why: str | None = None
+        #: Why the region's captures were dropped, until the next one is made.
+        self.dropped_because: str | None = None
 
-    def _slots(self) -> list[Slot]:
-        return [slot for peers in self._shelf.values() for slot in peers]
+    def slots(self) -> list[Slot]:
+        """The region's captures."""
+        return [slot for peers in self._replayer.slots_by_key.values() for slot in peers]
 
-    def mask(self, args: Sequence[Any]) -> tuple[bool, ...]:
+    def record(self, args: Sequence[Any]) -> Slot | Uncaptured:
+        """A new capture for ``args``, or why there is none yet."""
+        replayer, cache, admission = self._replayer, self._cache, self._admission
+        replayer.keys.refuse_misfits(args)
+        key = replayer.keys.of(args)
+        sighting = admission.miss(key, replayer.replays, cache.clock)
+        self._model.review_loans(replayer, self.blocked(args))
+        if sighting.failure:
+            return Uncaptured(sighting.failure, sighting)
+        if sighting.threads and cache.is_full and cache.all_used_since(sighting.before):
+            return Uncaptured(self._model.why_full(), sighting, is_general=True)
+        mask = self._mask(args)
+        warm = sighting.threads
+        if not warm or (replayer.driver.warms_up_per_thread and threading.get_ident() not in warm):
+            return Uncaptured(reasons.CHANGING if admission.is_wary else None, sighting, True)
+        evicts = cache.is_full
+        charged = evicts or key not in replayer.slots_by_key
+        if charged and not admission.admits(sighting):
+            return Uncaptured(reasons.CHANGING, sighting)
+        fed = all(mask[i] or not self._plan.inputs[i].static for i in self._linked)
+        if not (fed or sighting.has_waited):  # the capture that feeds it may be warming up
+            sighting.has_waited = True
+            return Uncaptured(None, sighting)
+        self._model.check_names_once()
+        slot = self._within_bounds(key, args, mask, sighting)
+        if isinstance(slot, Slot):
+            sighting.has_waited = not fed
+            if charged:
+                admission.charge(sighting, evicts)
+            self._model.announce(slot.capture)
+        return slot
+
+    def _within_bounds(
+        self, key: Key, args: Sequence[Any], mask: tuple[bool, ...], sighting: Sighting
+    ) -> Slot | Uncaptured:
+        """Capture, unless that fails or takes more memory than there is."""
+        cache, device = self._cache, self._plan.device
+        too_large = Uncaptured(reasons.too_large(cache.max_bytes), sighting, failed=True)
+        copied = (a for a, static in zip(args, mask, strict=True) if not static)
+        least = sighting.output_bytes + sum(extent(a) for a in copied if type(a) is torch.Tensor)
+        if least > cache.limit(device):
+            return too_large
+        try:
+            slot = self._capture(key, args, mask)
+        except DeviceUnusable as error:
+            raise QuiltError(reasons.unusable(self._region.name, error)) from error
+        except torch.OutOfMemoryError:
+            slot = None
+        except Exception as error:  # whatever stopped the capture is kept as the fallback's reason
+            cache.drop_empty_pools()
+            return Uncaptured(reasons.failure(error), sighting, failed=True)
+        if slot and cache.shrink_around(slot):
+            return slot
+        had_company = len(cache.slots) > (slot is not None)
+        cache.give_back(device)
+        if had_company and not sighting.overflowed:  # it may fit once the others are gone
+            sighting.overflowed = True
+            return Uncaptured(None, sighting)
+        return too_large
+
+    def _mask(self, args: Sequence[Any]) -> tuple[bool, ...]:
         """Which of these arguments a new capture would use in place."""
-        proven = {i for slot in self._slots() if slot.capture.replays > 1 for i in slot.homes}
-        restless = self.moves.restless(self._resident, args, self._cache.clock, proven)
-        static = set(self._resident).difference(restless)
+        used = (slot for slot in self.slots() if slot.capture.replays > 1)
+        proven = {i for slot in used for i in slot.static_addresses}
+        moving = self._moves.moving(self._resident, args, self._cache.clock, proven)
+        static = set(self._resident).difference(moving)
         if self._linked:
             held = self._cache.holders()
             static.update(i for i in self._linked if storage_id(args[i]) in held)
         return tuple(i in static for i in range(len(args)))
 
-    def expects_better(self, mask: Sequence[bool]) -> bool:
-        """Whether to wait a call, once, because the capture that feeds this one was warming up."""
-        if self._waited or all(mask[i] for i in self._linked):
+    def still_needs_copies(self, slot: Slot, args: Sequence[Any]) -> bool:
+        """Whether the inputs that ``slot`` copies against the plan fit it, and still need that."""
+        if signature(slot.pick(args)) != slot.layouts:
             return False
-        self._waited = True
-        return True
+        if any(storage_id(args[i]) in self._cache.lent for i in slot.not_lent):
+            return False
+        return len(self._moves.moving(slot.moving, args, self._cache.clock)) == len(slot.moving)
 
-    def leave_pool(self, slot: Slot) -> None:
-        """Drop a capture whose replay would destroy another's outputs, and keep out of the way."""
-        self._cache.drop(slot)
-        self._shares_pool = False
-        self._why = "it ran out of the order of capture, so it needs a pool of its own"
+    def blocked(self, args: Sequence[Any]) -> list[Slot]:
+        """The captures that fit ``args``. As none was chosen, a loan is in the way of each."""
+        peers = self._replayer.slots_by_key.get(self._replayer.keys.of(args), ())
+        return [slot for slot in peers if self._replayer.fits(slot, args)]
 
-    def record(self, key: Key, args: Sequence[Any], mask: tuple[bool, ...], lent: int) -> Slot:
+    def _capture(self, key: Key, args: Sequence[Any], mask: tuple[bool, ...]) -> Slot:
         """Capture through the runner's ``capture`` method, and file the result."""
-        reason, self._why = self._why or self._reason(key, args, mask, lent), None
+        self._blocked = [slot.capture.pool for slot in self.blocked(args)]
+        reason = self.dropped_because or self._reason(key, args, mask)
         self._drop_outgrown(args)
         self._cache.make_room()
-        self._spilling = lent >= LANES
-        capture = self._tenant.runner.capture(self._site.region, args, mask)
-        if capture is None:
-            raise Uncapturable("the runner's capture method declined it")
+        try:
+            capture = self._model.runner.capture(self._region, args, mask)
+        finally:
+            self._blocked = []
         if not isinstance(capture, Capture):
-            raise Uncapturable(
-                f"capture() returned a {type(capture).__name__}, not what super().capture() does"
-            )
-        name, number = self._site.region.name, self._tenant.next_number()
-        capture.key, capture.reason = CaptureKey(name, self._keys.describe(key), number), reason
+            raise Uncapturable(reasons.declined(capture))
+        inputs = self._replayer.keys.describe(key)
+        capture.key = CaptureKey(self._region.name, inputs, self._model.next_number())
+        capture.reason, self.dropped_because, self._last_key = reason, None, key
         slot = self._slot(capture, key, args, mask)
-        self.moves.settle(slot.homes.items())
+        self._moves.settle(slot.static_addresses.items())
         self._cache.add(slot)
-        self._last_key = key
         return slot
 
     def build(
-        self, args: Sequence[Any], mask: Sequence[bool], allocate: Callable[[Port, Tensor], Tensor]
+        self, args: Sequence[Any], mask: Sequence[bool], allocate: Allocate | None
     ) -> Capture:
         """What the runner's ``capture`` method does unless it is overridden."""
-        site, plan = self._site, self._site.plan
-        self._keys.refuse_misfits(args)
+        self._replayer.keys.refuse_misfits(args)
         if len(mask) != len(args):
-            raise QuiltError(f"The mask for {site.region.name} needs {len(args)} entries.")
+            raise QuiltError(f"The mask for {self._region.name} needs {len(args)} entries.")
+        plan = self._plan
         # After a graph break, the model itself may call a graph again before it uses the results.
-        if any(trace.kind == "break" for trace in self._tenant.scope.traces):
-            plan = plan.with_exits(Exit.VIEW, Exit.LEND)
-        if self._spilling:
-            plan = plan.with_exits(Exit.LEND, Exit.COPY)
-        # Nothing tells us when the user is done with a view, so no other replay may destroy it.
-        exposed = Exit.VIEW in plan.exits and site.driver.outputs_in_pool
-        shared = self._shares_pool and not exposed
-        pool = self._cache.shared_pool(plan.device) if shared else Pool(site.driver, plan.device)
-        lent = self._cache.lent
-        return Capture(site.region, site.recorded, args, mask, plan, pool, lent, allocate)
+        if any(trace.kind == "break" for trace in self._model.scope.traces):
+            plan = plan.without_views()
+        # Nothing tells us when the user is done with a view, so no other replay may overwrite it.
+        alone = OutputMode.VIEW in plan.outputs or not self._model.runner.share_pool
+        lenders = {slot.capture.pool for slot in self._lenders(args, mask)}
+        pool, lane = self._cache.pool_for(
+            plan.device, self.first_lane, lenders, self._blocked, alone
+        )
+        copied: Collection[int] = self.lending.copied
+        if lane is Lane.COPYING:
+            copied = {i for i, mode in enumerate(plan.outputs) if mode is not OutputMode.VIEW}
+        is_last = self._model.is_whole_backward(self._replayer)
+        is_last = is_last and self._model.backward_is_last_reader()
+        placement = Placement(pool, copied, self.lending.shields_gradients, is_last)
+        return Capture(self._region, self._replayer.recorded, args, mask, plan, placement, allocate)
+
+    @property
+    def first_lane(self) -> Lane:
+        """The lane that this region's work takes if it is free."""
+        apart = self._plan.is_backward and self._model.gradients_outlive_forward
+        return Lane.GRADIENTS if apart and not self.lending.shields_gradients else Lane.FIRST
+
+    def _lenders(self, args: Sequence[Any], mask: Sequence[bool]) -> list[Slot]:
+        held = self._cache.holders() if self._linked else {}
+        found = {held.get(storage_id(args[i])) for i in self._linked if mask[i]}
+        return [slot for slot in found if slot is not None]
 
     def _slot(self, capture: Capture, key: Key, args: Sequence[Any], asked: Sequence[bool]) -> Slot:
         mask = capture.static_mask
-        own = (i for i, static in enumerate(mask) if static and i not in self._linked)
-        homes = {i: address(args[i]) for i in own}
-        unplanned = [i for i in (*self._resident, *self._linked) if not mask[i]]
-        pick, held = picker(unplanned), self._cache.holders() if self._linked else {}
-        lenders = {held.get(storage_id(args[i])) for i in self._linked if mask[i]}
+        own = [i for i, static in enumerate(mask) if static and i not in self._linked]
+        pick = picker([i for i in (*self._resident, *self._linked) if not mask[i]])
         return Slot(
             capture,
             key,
-            self._shelf,
-            homes,
-            frozenset(storage_id(args[i]) for i in homes),
-            restless=[i for i in self._resident if not (mask[i] or asked[i])],
-            loose=[i for i in self._linked if not (mask[i] or asked[i])],
+            self._replayer.slots_by_key,
+            {i: address(args[i]) for i in own},
+            frozenset(storage_id(args[i]) for i in own),
+            moving=[i for i in self._resident if not (mask[i] or asked[i])],
+            not_lent=[i for i in self._linked if not (mask[i] or asked[i])],
             pick=pick,
             layouts=signature(pick(args)),
-            spills=self._spilling,
-            lenders=[lender for lender in lenders if lender is not None],
+            lenders=self._lenders(args, mask),
             used=self._cache.clock,
         )
 
     def _drop_outgrown(self, args: Sequence[Any]) -> None:
         """Free captures whose inputs have left. One used since they were last here takes turns."""
-        clock, slots = self._cache.clock, self._slots()
-        most_replays, places = None, []
-        for slot in slots:
-            left = _left(slot, args)
-            if left and slot.used < min(self.moves.last_here(i, args[i], clock) for i, _ in left):
+        clock, most_replays, places = self._cache.clock, None, []
+        for slot in self.slots():
+            left = slot.left_by(args)
+            if left and slot.used < min(self._moves.last_here(i, args[i], clock) for i, _ in left):
                 most_replays = max(most_replays or 0, slot.capture.replays)
                 places += left
                 self._cache.drop(slot)
         if most_replays is not None:
-            self.moves.outgrown(places, most_replays)
+            self._moves.outgrown(places, most_replays)
 
-    def _reason(self, key: Key, args: Sequence[Any], mask: Sequence[bool], lent: int) -> str:
-        ports = self._site.region.inputs
-        if lent:
+    def _reason(self, key: Key, args: Sequence[Any], mask: Sequence[bool]) -> str:
+        ports = self._region.inputs
+        if self._blocked:
             return "an earlier call's outputs, such as saved activations, are still in use"
-        if peers := self._shelf.get(key):
+        if peers := self._replayer.slots_by_key.get(key):
             latest = max(peers, key=lambda slot: slot.used)
-            for i, _ in _left(latest, args):
+            for i, _ in latest.left_by(args):
                 return f"{ports[i].name} {'moved' if mask[i] else 'keeps moving, and is copied'}"
-            for i in (i for i in latest.restless if mask[i]):
+            for i in (i for i in latest.moving if mask[i]):
                 return f"{ports[i].name} has stopped moving"
+            if latest.capture.overwrites_saved and not self._model.backward_is_last_reader():
+                return "the saved activations are needed after this backward"
             for i in self._linked:
                 return f"{ports[i].name} comes from another capture than before"
             return "a static input has another layout at the same address"
@@ -161,9 +235,4 @@ class Recorder:
             return "the first capture of this region"
         if self._last_key == key:
             return "its last capture was evicted, or dropped with the capture that fed it"
-        return self._keys.change(self._last_key, key)
-
-
-def _left(slot: Slot, args: Sequence[Any]) -> list[tuple[int, int]]:
-    """The inputs that are no longer where ``slot`` uses them, with those addresses."""
-    return [(i, home) for i, home in slot.homes.items() if address(args[i]) != home]
+        return self._replayer.keys.change(self._last_key, key)

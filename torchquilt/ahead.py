@@ -19,7 +19,7 @@ from torchquilt.front.dispatch import Dispatcher, enter
 from torchquilt.front.tracing.frame import Frame
 from torchquilt.plugins import registry
 from torchquilt.regions.port import ORIGIN, Origin
-from torchquilt.runners.tenant import Tenant
+from torchquilt.runners.model_captures import ModelCaptures
 
 _MODES = ("train", "eval")
 _CONTEXTS = {
@@ -113,8 +113,8 @@ def aot_compile(
         for lowering in tracer.backend.lowerings.values():
             lowering.compile_backward()
     tracer.backend.pipeline.check_call(compiled._scope)
-    if tenant := compiled._scope.state.get(Tenant):
-        tenant.clear()
+    if captures := compiled._scope.state.get(ModelCaptures):
+        captures.clear()
     tracer.dynamic, tracer.sealed = dynamic, strict
     return compiled
 

@@ -22,7 +22,7 @@ from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, Stats
-from torchquilt.runners.site import Site
+from torchquilt.runners.replay import RegionReplayer
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -169,14 +169,14 @@ class _CompiledFunction(Compiled):
         return self if instance is None else types.MethodType(self, instance)
 
 
-def _reduce_site(site: Site) -> tuple[Any, ...]:
+def _reduce_replayer(replayer: RegionReplayer) -> tuple[Any, ...]:
     from torchquilt.artifact.copying import reduce_callable
 
-    return reduce_callable(site)
+    return reduce_callable(replayer)
 
 
 # A region's callable is pickled in the artifact's terms, which its own layer cannot import.
-copyreg.pickle(Site, _reduce_site)
+copyreg.pickle(RegionReplayer, _reduce_replayer)
 
 
 def wrap(tracer: Tracer) -> Compiled:

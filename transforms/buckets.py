@@ -9,8 +9,8 @@ from typing import Any
 from torchquilt.errors import QuiltError
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
+from torchquilt.runners.model_captures import refuse_unknown
 from torchquilt.runners.padding import Padded, padding_plan
-from torchquilt.runners.tenant import refuse_unknown
 from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 _PLANS = "quilt_enclose"

@@ -19,11 +19,11 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.scope import Scope
-from torchquilt.runners import cuts
 from torchquilt.runners.capture import Capture, CaptureKey
-from torchquilt.runners.site import Site
-from torchquilt.runners.tenant import Tenant, drivers_of, refuse_unknown
-from torchquilt.runners.verdicts import why_not
+from torchquilt.runners.model_captures import ModelCaptures, drivers_of, refuse_unknown
+from torchquilt.runners.policy import cuts
+from torchquilt.runners.policy.verdicts import why_not
+from torchquilt.runners.replay import RegionReplayer
 from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 
@@ -39,8 +39,10 @@ class CUDAGraphRunner(Transform):
     ``can_capture``, ``static_buffer`` and ``capture``.
 
     Args:
-        share_pool: whether a model's captures share the memory for their intermediates.
+        share_pool: whether a model's captures share their memory.
         max_captures: the most captures that a model keeps. The least recently used goes first.
+        max_bytes: the most memory that a model's captures hold on one device. By default, a
+            quarter of main memory, or most of what the program leaves free on a GPU.
         static: inputs to use in place. A name also covers what it holds, and ``*`` is any text.
         copied: inputs to copy into a buffer on every call.
         outputs: ``"view"`` returns the capture's own memory, which its next replay overwrites.
@@ -57,6 +59,7 @@ class CUDAGraphRunner(Transform):
     outputs: Literal["copy", "view"] = "copy"
     strict: bool = False
     check: bool = False
+    max_bytes: int | None = None
 
     def __post_init__(self) -> None:
         for option in ("static", "copied"):
@@ -69,6 +72,11 @@ class CUDAGraphRunner(Transform):
             raise QuiltError(
                 f"max_captures= must be a whole number of at least 1, not {self.max_captures!r}. "
                 "To capture nothing, leave the runner out."
+            )
+        if self.max_bytes is not None and (type(self.max_bytes) is not int or self.max_bytes < 1):
+            raise QuiltError(
+                f"max_bytes= must be a whole number of bytes, such as 2 * 2**30, not "
+                f"{self.max_bytes!r}. None takes the default for the device."
             )
 
     def can_capture(self, node: Node) -> bool:
@@ -83,27 +91,31 @@ class CUDAGraphRunner(Transform):
         self, region: Region, args: Sequence[Any], static_mask: Sequence[bool]
     ) -> Capture | None:
         """Record ``region`` for ``args``, without running it. None makes such calls run plain."""
-        for tenant in self._tenants():
-            if (site := tenant.sites.get(region.name)) and site.region is region:
-                with tenant.cache.lock:
-                    return site.recorder.build(tuple(args), static_mask, self.static_buffer)
+        # Unless a subclass has buffers of its own, they are shared with the other captures.
+        is_ours = getattr(self.static_buffer, "__func__", None) is CUDAGraphRunner.static_buffer
+        allocate = None if is_ours else self.static_buffer
+        for model in self._models():
+            if (replayer := model.replayers.get(region.name)) and replayer.region is region:
+                with model.cache.lock:
+                    return replayer.recorder.build(tuple(args), static_mask, allocate)
         raise QuiltError(f"{region.name} is not a region of this runner. See runner.regions.")
 
     @property
     def regions(self) -> Mapping[str, Region]:
         """The capturable regions, by name."""
-        return self._table("runner.regions", lambda site: site.region)
+        return self._table("runner.regions", lambda replayer: replayer.region)
 
     @property
     def callables(self) -> Mapping[str, RegionCallable]:
         """For each capturable region, what captures and replays it when given its inputs."""
-        return self._table("runner.callables", lambda site: site)
+        return self._table("runner.callables", lambda replayer: replayer)
 
     @property
     def static_masks(self) -> Mapping[str, tuple[bool, ...]]:
         """For each capturable region, whether each input is used in place or copied in."""
         return self._table(
-            "runner.static_masks", lambda site: tuple(bool(p.static) for p in site.region.inputs)
+            "runner.static_masks",
+            lambda replayer: tuple(bool(p.static) for p in replayer.region.inputs),
         )
 
     @property
@@ -111,15 +123,15 @@ class CUDAGraphRunner(Transform):
         """The captures that are alive, oldest first."""
 
         def read() -> dict[CaptureKey, Capture]:
-            slots = (slot for tenant in self._tenants() for slot in list(tenant.cache.slots))
+            slots = (slot for model in self._models() for slot in list(model.cache.slots))
             return {slot.capture.key: slot.capture for slot in slots}
 
         return Table("runner.cache", read)
 
     def clear(self) -> None:
         """Drop all captures and free their memory. Later calls warm up and capture again."""
-        for tenant in self._tenants():
-            tenant.clear()
+        for model in self._models():
+            model.clear()
 
     def cut(self, program: Program) -> None:
         """Cut around what cannot be captured, and give each region its verdict."""
@@ -137,20 +149,20 @@ class CUDAGraphRunner(Transform):
         if any(cuts.VERDICT not in region.data for region in program.regions.values()):
             self.cut(program)
         state = program.scope.state
-        if Tenant not in state:
-            state[Tenant] = Tenant(self, program.scope, self._numbers)
-            self._known[:] = map(weakref.ref, [*self._tenants(), state[Tenant]])
-        twice = any(isinstance(step.callable, Site) for step in program.steps)
-        if twice or state[Tenant].runner is not self:
+        if ModelCaptures not in state:
+            state[ModelCaptures] = ModelCaptures(self, program.scope, self._numbers)
+            self._known[:] = map(weakref.ref, [*self._models(), state[ModelCaptures]])
+        twice = any(isinstance(step.callable, RegionReplayer) for step in program.steps)
+        if twice or state[ModelCaptures].runner is not self:
             raise QuiltError("The list of transforms has two runners. Keep one of them.")
-        state[Tenant].wrap(program)
+        state[ModelCaptures].wrap(program)
         return program
 
     def check_call(self, scope: Scope) -> None:
         """After a call that traced: refuse a name in ``static`` or ``copied`` that no input has."""
-        if tenant := scope.state.get(Tenant):
-            tenant.names_checked = True
-            names = {name for each in self._tenants() for name in each.names}
+        if model := scope.state.get(ModelCaptures):
+            model.names_checked = True
+            names = {name for each in self._models() for name in each.names}
             names.update(scope.parameters)
             refuse_unknown("static=", self.static, names)
             refuse_unknown("copied=", self.copied, names)
@@ -168,24 +180,30 @@ class CUDAGraphRunner(Transform):
         return {k: v for k, v in vars(self).items() if k not in ("_known", "_numbers")}
 
     @cached_property
-    def _known(self) -> list[weakref.ref[Tenant]]:
+    def _known(self) -> list[weakref.ref[ModelCaptures]]:
         return []
 
     @cached_property
     def _numbers(self) -> itertools.count[int]:
         return itertools.count()
 
-    def _tenants(self) -> list[Tenant]:
+    def _models(self) -> list[ModelCaptures]:
         """The models that use this runner and are still alive, oldest first."""
-        tenants = (reference() for reference in list(self._known))
-        return [tenant for tenant in tenants if tenant and not tenant.cache.closed]
+        models = (reference() for reference in list(self._known))
+        return [model for model in models if model and not model.cache.closed]
 
-    def _table(self, title: str, read: Callable[[Site], Any]) -> Table[str, Any]:
+    def _table(self, title: str, read: Callable[[RegionReplayer], Any]) -> Table[str, Any]:
         """Where two models have a region of one name, the later model's is shown."""
 
         def rows() -> dict[str, Any]:
-            sites = (site for each in self._tenants() for site in list(each.sites.values()))
-            return {site.region.name: read(site) for site in sites if not site.region.parts}
+            replayers = (
+                replayer for each in self._models() for replayer in list(each.replayers.values())
+            )
+            return {
+                replayer.region.name: read(replayer)
+                for replayer in replayers
+                if not replayer.region.parts
+            }
 
         return Table(title, rows)
 

@@ -9,6 +9,11 @@ from torchquilt.runners.cpu.trace import Buffer, Step
 ALIGNMENT = 64
 
 
+def aligned(size: int) -> int:
+    """``size``, rounded up to whole cache lines."""
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def plan(steps: Sequence[Step]) -> int:
     """Give a ``start`` to each buffer that has no storage, and return the arena's size."""
     lives: dict[Buffer, list[int]] = {}
@@ -19,9 +24,9 @@ def plan(steps: Sequence[Step]) -> int:
     events = [
         (when, ends, buffer) for buffer, life in lives.items() for ends, when in enumerate(life)
     ]
-    space = _Space()
+    space = Space()
     for _, ends, buffer in sorted(events, key=lambda event: event[:2]):
-        size = -(-buffer.bytes // ALIGNMENT) * ALIGNMENT
+        size = aligned(buffer.bytes)
         if ends:
             space.free(buffer.start, buffer.start + size)
         else:
@@ -29,14 +34,21 @@ def plan(steps: Sequence[Step]) -> int:
     return space.size
 
 
-class _Space:
+class Space:
     """A best-fit allocator over a block that grows at its end."""
 
     def __init__(self) -> None:
         self.size = 0
         self._gaps: list[tuple[int, int]] = []
 
+    def has_room(self, size: int, capacity: int) -> bool:
+        """Whether taking ``size`` would leave the block within ``capacity``."""
+        gaps = self._gaps
+        top = gaps[-1][0] if gaps and gaps[-1][1] == self.size else self.size
+        return top + size <= capacity or any(end - start >= size for start, end in gaps)
+
     def take(self, size: int) -> int:
+        """The start of ``size`` free bytes."""
         gaps = self._gaps
         fitting = [(end - start, i) for i, (start, end) in enumerate(gaps) if end - start >= size]
         if not fitting:
@@ -49,6 +61,7 @@ class _Space:
         return start
 
     def free(self, start: int, end: int) -> None:
+        """Give back what was taken."""
         gaps = self._gaps
         i = bisect.bisect(gaps, (start, end))
         if i < len(gaps) and gaps[i][0] == end:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -14,55 +13,31 @@ from torchquilt.runners.cpu.in_place import update_in_place
 from torchquilt.runners.cpu.kernel import listener
 from torchquilt.runners.cpu.launch_list import LaunchList
 from torchquilt.runners.cpu.library import library
+from torchquilt.runners.cpu.memory import CpuPool, machine_memory
 from torchquilt.runners.cpu.pointwise import to_launches
 from torchquilt.runners.cpu.trace import Step, View, flatten, replace
 from torchquilt.runners.driver import GraphDriver, Recording
 
-
-class CpuPool:
-    """One arena, as large as its largest recording needs. It holds nothing between replays."""
-
-    def __init__(self) -> None:
-        self._memory = torch.UntypedStorage(0)
-        self._recordings: WeakSet[CpuRecording] = WeakSet()
-
-    @property
-    def bytes(self) -> int:
-        """The arena's size."""
-        return self._memory.nbytes()
-
-    def enter(self, recording: "CpuRecording") -> torch.UntypedStorage:
-        """The arena, grown for ``recording`` if need be. The others move when next replayed."""
-        if recording.arena_bytes > self.bytes:
-            for other in list(self._recordings):
-                other.unbind()
-            self._memory = torch.UntypedStorage(recording.arena_bytes)
-        self._recordings.add(recording)
-        return self._memory
-
-    def leave(self, recording: "CpuRecording") -> None:
-        """Forget ``recording``. The arena is freed with the last one."""
-        self._recordings.discard(recording)
-        if not self._recordings:
-            self._memory = torch.UntypedStorage(0)
+#: The part of the machine's memory that a model's captures may hold by default.
+_OF_MACHINE = 0.25
 
 
 class CpuRecording(Recording):
-    """Steps on fixed buffers. Outputs own their memory, and intermediates lie in a pool's arena."""
+    """Steps on fixed buffers. Outputs are pinned in a pool, and intermediates lie in its arena."""
 
     def __init__(self, steps: Sequence[Step], results: Sequence[Any], pool: CpuPool) -> None:
-        self.bytes = 0
-        for view in flatten(results):
-            if isinstance(view, View) and view.buffer.storage is None:
-                view.buffer.storage = torch.UntypedStorage(view.buffer.bytes)
-                self.bytes += view.buffer.bytes
+        buffers = dict.fromkeys(v.buffer for v in flatten(results) if isinstance(v, View))
+        made = [buffer for buffer in buffers if buffer.storage is None]
+        sizes = [buffer.bytes for buffer in made]
+        for buffer, block in zip(made, pool.take(sizes), strict=True):
+            buffer.storage = block
         self.outputs = replace(list(results), View, View.tensor)
         self._library = library.load()
-        self.steps, constant_bytes = fold_constants(update_in_place(steps))
+        self.steps, self.own_bytes = fold_constants(update_in_place(steps))
         if self._library is not None:
             self.steps = to_launches(self.steps, self._library)
         self.arena_bytes = arena.plan(self.steps)
-        self.bytes += constant_bytes + self.arena_bytes
+        self.bytes = sum(sizes) + self.own_bytes + self.arena_bytes
         self._pool: CpuPool | None = pool
         self._launches: LaunchList | None = None
         self._bind()
@@ -92,10 +67,14 @@ class CpuRecording(Recording):
 class CpuDriver(GraphDriver):
     """Resolves views and plans buffers once, then replays the kernels into those buffers."""
 
+    takes_closures = True
     _prepared = False
 
     def new_pool(self, device: torch.device) -> CpuPool:
         return CpuPool()
+
+    def spare_memory(self, device: torch.device, held: int) -> float:
+        return _OF_MACHINE * machine_memory()
 
     def is_capturing(self, device: torch.device) -> bool:
         return listener.get() is not None

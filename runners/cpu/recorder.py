@@ -13,11 +13,14 @@ from torchquilt._compat import core, cpu
 from torchquilt.errors import QuiltError
 from torchquilt.regions.link import Joined
 from torchquilt.regions.region import AtenCallable
+from torchquilt.runners.cpu.draws import privately
 from torchquilt.runners.cpu.kernel import Kernel, Listener, listener
 from torchquilt.runners.cpu.trace import Buffer, Step, View, flatten, replace
 
 aten = torch.ops.aten
 
+#: The ops of these namespaces are tagged if they draw random numbers.
+_KNOWN = ("aten", "mkl", "mkldnn", "onednn", "torchquilt")
 _ALLOCATORS = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty")
 #: These update running statistics although their schemas do not say so.
 _SILENT_WRITERS = ("native_batch_norm", "batch_norm_update_stats")
@@ -51,8 +54,7 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
         self.steps: list[Step] = []
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._contents: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        self._states: list[tuple[torch.Generator, torch.Tensor]] = []
-        self._saved_default_state = False
+        self._generator = torch.Generator()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -119,22 +121,23 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
         if names := _written_names(op):
             named = step.named()
             step.written = [view for name in names for view in flatten(named[name]) if view]
-        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
-            self._save_states([*args, *kwargs.values()])
+        function = op
+        if op.namespace == "aten" and torch.Tag.nondeterministic_seeded in op.tags:
+            function = privately(op, self._generator)
+        if function is None or op.namespace not in _KNOWN:
+            function = partial(_rewinding, op)
         with _heard_by(None):
-            result = self._run(step, args, kwargs)
+            result = self._run(step, function, args, kwargs)
         if _has_effect(step):
             self.steps.append(step)
         return result
 
     def undo(self) -> None:
-        """Put back every input and generator that a step has changed."""
+        """Put back every input that a step has changed."""
         for storage, contents in self._contents.items():
             if storage.nbytes() != contents.nbytes():
                 storage.resize_(contents.nbytes())
             storage.copy_(contents)
-        for generator, state in reversed(self._states):
-            generator.set_state(state)
 
     def _run_opaque(
         self,
@@ -145,16 +148,21 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         step = Step(function, *replace([args, kwargs], torch.Tensor, self.view))
         step.written = [self.view(t) for t in flatten(written) if isinstance(t, torch.Tensor)]
-        self._save_states([*args, *kwargs.values()])
         with _heard_by(None):
-            result = self._run(step, args, kwargs)
+            result = self._run(step, partial(_rewinding, function), args, kwargs)
         self.steps.append(step)
         return result
 
-    def _run(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _run(
+        self,
+        step: Step,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
         self._save_contents(step.written)
         given = {view.buffer for view in step.views()}
-        result = step.function(*args, **kwargs)
+        result = function(*args, **kwargs)
         leaves, new = flatten(result), set()
         for tensor in (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)):
             _require_plain(tensor)
@@ -172,13 +180,17 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
                 with core.disable_current_modes():
                     self._contents[storage] = storage.clone()
 
-    def _save_states(self, args: Sequence[Any]) -> None:
-        generators = [arg for arg in args if isinstance(arg, torch.Generator)]
-        if not self._saved_default_state:
-            generators.append(torch.default_generator)
-            self._saved_default_state = True
-        with core.disable_current_modes():
-            self._states += [(generator, generator.get_state()) for generator in generators]
+
+def _rewinding(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call what may draw random numbers in its own way, and put the generators back."""
+    given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+    with core.disable_current_modes():
+        states = [(each, each.get_state()) for each in (torch.default_generator, *given)]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 @contextmanager

@@ -1,128 +1,101 @@
-"""The CUDA driver's calls and their order, on a strict stand-in, and CUDA plans on fake tensors."""
+"""What is particular to CUDA: streams, threads, ops that wait, and captures that fail."""
 
 import gc
-import inspect
-import re
 import threading
-from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 import torchquilt as tq
-from tests.runners import stand_in
-from tests.runners.twins import Twins, mlp
+from tests import simulated_gpu
+from tests.runners.twins import Twins, mlp, run
 from torchquilt._compat import capture as private
 from torchquilt.runners.cuda import CudaDriver
 
-CPU = torch.device("cpu")
+pytestmark = pytest.mark.cuda
+CUDA = torch.device("cuda", 0)
+
+
+@torch.library.custom_op("cuda_driver_test::peek", mutates_args=())
+def peek(x: torch.Tensor) -> torch.Tensor:
+    return x * x.sum().item()
+
+
+@torch.library.custom_op("cuda_driver_test::peek_and_write", mutates_args=("x",))
+def peek_and_write(x: torch.Tensor) -> None:
+    x.add_(x.max().item())
+
+
+@torch.library.custom_op("cuda_driver_test::waits_later", mutates_args=())
+def waits_later(x: torch.Tensor) -> torch.Tensor:
+    if torch.cuda.is_current_stream_capturing():
+        x.sum().item()
+    return x + 1
+
+
+peek.register_fake(torch.empty_like)
+waits_later.register_fake(torch.empty_like)
 
 
 @pytest.fixture
-def cuda(monkeypatch):
-    with stand_in.installed(monkeypatch) as world:
-        yield world
+def waits(monkeypatch):
+    """Each (waiting, awaited) pair of streams."""
+    seen, wait = [], torch.cuda.Stream.wait_stream
+    noting = lambda self, other: (seen.append((self, other)), wait(self, other))  # noqa: E731
+    monkeypatch.setattr(torch.cuda.Stream, "wait_stream", noting)
+    return seen
 
 
-def double(x):
-    return (x * 2,)
+def test_torch_has_the_private_names():
+    assert all(getattr(private, name) for name in private.NAMES)
 
 
-def _parameters(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [(p.name, p.default) for p in parameters if p.name not in ("self", "cls")]
-
-
-@pytest.mark.parametrize(
-    ("ours", "real"),
-    [
-        (stand_in.Cuda, torch.cuda),
-        (stand_in.Graph, torch.cuda.CUDAGraph),
-        (stand_in.Stream, torch.cuda.Stream),
-    ],
-)
-def test_the_stand_in_has_torchs_signatures(ours, real):
-    for name, member in vars(ours).items():
-        if not name.startswith("_"):
-            theirs = getattr(real, name)
-            mine, theirs = _parameters(member), _parameters(theirs)
-            assert mine == theirs[: len(mine)], name
-            left_out = [pair for pair in theirs[len(mine) :] if pair[0] != "kwargs"]
-            assert all(default is not inspect.Parameter.empty for _, default in left_out), name
-
-
-def test_torch_declares_the_private_cuda_functions():
-    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
-    assert re.search(r"def _cuda_getCurrentRawStream\(device: _int\) -> _int", stubs)
-    assert re.search(r"def _cuda_clearCublasWorkspaces\(\) -> None", stubs)
-    assert all(getattr(private, name) for name in private.NAMES if name not in private.CUDA_ONLY)
-
-
-def test_a_capture_is_on_the_side_stream_and_a_replay_on_the_callers(cuda):
-    cuda.refuses_empty = True
-    driver, x = CudaDriver(), torch.ones(2)
-    pool = driver.new_pool(CPU)
-    cuda.log.clear()
-    driver.warm_up(lambda x: [cuda.log.append(f"run on {cuda.current_stream().name}")], [x], CPU)
-    recording = driver.record(double, [x], CPU, pool)
-    assert recording.outputs[0].isnan().all()
-    recording.replay()
-    assert cuda.log == [
-        *("side waits for default", "run on side", "default waits for side"),
-        *("side waits for default", "clear cuBLAS", "begin on side", "end", "clear cuBLAS"),
-        *("default waits for side", "replay on default"),
-    ]
-    assert_close(recording.outputs[0], x * 2)
-    assert gc.isenabled() and torch.is_autocast_cache_enabled()
-
-
-def test_a_pool_outlives_its_last_recording(cuda):
-    driver, x = CudaDriver(), torch.ones(2)
-    pool = driver.new_pool(CPU)
+def test_a_pool_outlives_its_last_recording():
+    driver, x = CudaDriver(), torch.ones(2, device=CUDA)
+    pool = driver.new_pool(CUDA)
     for _ in range(2):
-        recording = driver.record(double, [x], CPU, pool)
+        recording = driver.record(lambda x: (x * 2,), [x], CUDA, pool)
         recording.replay()
         assert_close(recording.outputs[0], x * 2)
         recording.release()
+    assert gc.isenabled() and torch.is_autocast_cache_enabled()
 
 
 @torch.no_grad()
-def test_the_regions_device_is_made_current(cuda):
-    twins = Twins(mlp())
-    for current in (1, 1, None, 1):
-        with cuda.device(current):
-            twins.agree(torch.randn(3, 4))
-    assert (twins.stats.replays, twins.stats.fallbacks) == (3, 0)
+def test_a_change_of_stream_is_ordered(waits):
+    twins, default, other = Twins(mlp(CUDA)), torch.cuda.current_stream(), torch.cuda.Stream()
+    run(twins, device=CUDA)
+    waits.clear()
+    with torch.cuda.stream(other):
+        run(twins, 2, device=CUDA)
+    run(twins, 1, device=CUDA)
+    assert waits == [(other, default), (default, other)]
 
 
 @torch.no_grad()
-def test_a_change_of_stream_is_ordered_and_waited_for_before_freeing(cuda):
-    twins, other = Twins(mlp()), stand_in.Stream(cuda, "other")
+def test_a_replay_waits_for_a_stream_that_reads_a_dropped_result(waits):
+    twins, other = Twins(mlp(CUDA)), torch.cuda.Stream()
     for _ in range(3):
-        twins.agree(torch.randn(3, 4))
-    cuda.log.clear()
-    with cuda.stream(other):
-        for _ in range(2):
-            twins.agree(torch.randn(3, 4))
-    twins.agree(torch.randn(3, 4))
-    twins.runner.clear()
-    assert cuda.log == [
-        *("other waits for default", "replay on other", "replay on other"),
-        *("default waits for other", "replay on default", "synchronize other"),
-    ]
+        twins.agree(torch.randn(3, 4, device=CUDA))
+    twins.fast(torch.randn(3, 4, device=CUDA))[1:].record_stream(other)
+    waits.clear()
+    twins.agree(torch.randn(3, 4, device=CUDA))
+    assert waits == [(torch.cuda.current_stream(), other)]
+    assert (twins.stats.captures, twins.stats.replays) == (1, 4)
 
 
 @torch.no_grad()
-def test_work_goes_into_a_capture_of_the_callers(cuda):
-    twins, driver, x = Twins(mlp()), CudaDriver(), torch.randn(3, 4)
-    for _ in range(3):
-        twins.agree(x)
+def test_work_goes_into_a_capture_of_the_callers():
+    twins, driver = Twins(mlp(CUDA)), CudaDriver()
+    run(twins, device=CUDA)
     [region], [call] = twins.runner.regions.values(), twins.runner.callables.values()
     args = region.example_inputs()
-    recording = driver.record(call, args, CPU, driver.new_pool(CPU))
+    pool = driver.new_pool(CUDA)
+    recording = driver.record(call, args, CUDA, pool)
     args[0].add_(1)
     recording.replay()
     assert_close(list(recording.outputs), list(region.graph_module(*args)))
@@ -130,15 +103,14 @@ def test_work_goes_into_a_capture_of_the_callers(cuda):
 
 
 @torch.no_grad()
-def test_a_thread_warms_up_before_it_captures(cuda):
-    twins = Twins(mlp())
-    twins.agree(torch.randn(3, 4))
-    captures = []
+def test_a_thread_warms_up_before_it_captures():
+    twins, captures = Twins(mlp(CUDA)), []
+    run(twins, 1, device=CUDA)
 
     @torch.no_grad()
     def work():
         for _ in range(2):
-            twins.fast(torch.randn(3, 4))
+            twins.fast(torch.randn(3, 4, device=CUDA))
             captures.append(twins.stats.captures)
 
     thread = threading.Thread(target=work)
@@ -147,103 +119,112 @@ def test_a_thread_warms_up_before_it_captures(cuda):
     assert captures == [0, 1]
 
 
-def test_the_first_capture_may_be_in_inference_mode(cuda):
-    twins = Twins(mlp())
+def test_the_first_capture_may_be_in_inference_mode():
+    twins = Twins(mlp(CUDA))
     with torch.inference_mode():
-        for _ in range(3):
-            twins.agree(torch.randn(3, 4))
+        run(twins, device=CUDA)
     assert (twins.stats.replays, twins.stats.fallbacks) == (2, 0)
 
 
+def _written(x, mask, value):
+    y = x.detach().cos()
+    peek_and_write(y)
+    return x * y
+
+
+WAITING = {
+    "masked_scatter's backward": lambda x, mask, value: x.sin().masked_scatter(mask, x.cos()),
+    "masked_fill with a tensor": lambda x, mask, value: x.masked_fill(mask, value),
+    "index_fill with a tensor": lambda x, mask, value: x.index_fill(0, mask.long(), value),
+    "linspace": lambda x, mask, value: torch.linspace(value, value + 1, 8, device=CUDA) * x,
+    "a custom op": lambda x, mask, value: peek(x.detach().sin()) * x,
+    "a custom op that writes": _written,
+}
+
+
+@pytest.mark.parametrize("name", WAITING)
+def test_ops_that_wait_are_found_and_run_between_graphs(name):
+    twins = Twins(WAITING[name], strict=True)
+    for _ in range(4):
+        x = torch.randn(8, device=CUDA, requires_grad=True)
+        got, wanted = twins.both(x, torch.randn(8, device=CUDA) > 0, torch.randn((), device=CUDA))
+        assert_close(got, wanted)
+        assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (got, wanted)))
+    assert twins.stats.replays >= 3 and torch.cuda.get_sync_debug_mode() == 0
+    if "custom" in name:
+        assert "waits for the device" in str(twins.fast.explain())
+
+
 @torch.no_grad()
-def test_a_failed_capture_restores_everything_and_runs_plain(cuda):
-    cuda.synchronising.add("aten.tanh.default")
-    twins = Twins(mlp())
-    with pytest.warns(tq.QuiltWarning, match="not permitted when stream is capturing"):
-        for _ in range(4):
-            twins.agree(torch.randn(3, 4))
+def test_a_failed_capture_spoils_nothing():
+    twins = Twins(lambda x: waits_later(x + torch.rand_like(x)))
+    with pytest.warns(tq.QuiltWarning, match="capturing it failed"):
+        run(twins, 4, device=CUDA)
     assert (twins.stats.captures, twins.stats.fallbacks) == (0, 3)
-    assert cuda.capturing is None and cuda.current_stream() is cuda.default and gc.isenabled()
+    assert torch.cuda.current_stream() == torch.cuda.default_stream() and gc.isenabled()
+    other = Twins(nn.Sequential(mlp(CUDA), nn.Dropout()))
+    run(other, device=CUDA)
+    assert other.stats.replays == 2
 
 
-@torch.no_grad()
-def test_a_failed_capture_is_an_error_where_torch_cannot_recover(monkeypatch):
-    with stand_in.installed(monkeypatch, "2.11.0+cu130") as cuda:
-        cuda.synchronising.add("aten.tanh.default")
-        twins = Twins(mlp())
-        twins.agree(torch.randn(3, 4))
-        with pytest.raises(tq.QuiltError, match=r"g0\.inf\.r0 failed.*2\.11.*can_capture"):
-            twins.fast(torch.randn(3, 4))
+def attend_twice(x, dropout=0.0):
+    for _ in range(2):
+        x = scaled_dot_product_attention(x, x, x, is_causal=True, dropout_p=dropout)
+    return x
 
 
-def test_training_in_the_order_of_capture_shares_one_pool(cuda):
-    twins = Twins(mlp())
+def test_what_flash_attention_saves_can_be_copied():
+    twins = Twins(attend_twice, strict=True)
+    for _ in range(4):
+        xs = torch.randn(3, 2, 2, 16, 64, device=CUDA).bfloat16().requires_grad_()
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            losses = [
+                sum(model(x).float().sum() for x in xs) for model in (twins.fast, twins.eager)
+            ]
+        assert_close(*(torch.autograd.grad(loss, xs) for loss in losses))
+    assert twins.stats.replays >= 15
+
+
+@pytest.mark.parametrize(
+    "dtype", ["uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "complex64", "bool"]
+)
+def test_inputs_and_outputs_of_any_dtype_are_copied(dtype):
+    twins = Twins(lambda a, b: (a.clone(), b.clone()), strict=True)
+    kept = []
+    for _ in range(4):
+        bits = torch.randint(2, (2, 16), dtype=torch.uint8).view(getattr(torch, dtype)).to(CUDA)
+        kept.append((twins.fast(bits[0], bits[1]), bits))
+    for got, bits in kept:
+        assert torch.equal(torch.stack([t.view(torch.uint8) for t in got]), bits.view(torch.uint8))
+    assert twins.stats.replays == 3
+
+
+@pytest.mark.parametrize("plain", [None, "fwd", "bwd"])
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+def test_attention_with_dropout_is_captured_whole(plain):
+    class Runner(tq.CUDAGraphRunner):
+        def capture(self, region, args, static_mask):
+            declines = plain and plain in region.name
+            return None if declines else super().capture(region, args, static_mask)
+
+    twins = Twins(attend_twice, runner=Runner())
     for _ in range(5):
-        for out in twins.both(torch.randn(3, 4)):
-            out.square().sum().backward()
-        twins.assert_same_gradients()
-    assert (twins.stats.captures, twins.stats.replays, len(cuda.pools)) == (2, 8, 1)
+        x = torch.randn(2, 2, 16, 64, device=CUDA, requires_grad=True)
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            got, wanted = twins.both(x, 0.25)
+        assert_close(got, wanted)
+        assert_close(*(torch.autograd.grad(each.sum(), x) for each in (got, wanted)))
+    assert len(twins.runner.regions) == 2
+    assert twins.stats.replays >= (3 if plain else 7)
 
 
-def test_a_replay_out_of_order_does_not_destroy_saved_activations(cuda):
-    twins = Twins(mlp())
+@pytest.mark.simulated
+@torch.no_grad()
+def test_a_steady_call_is_one_launch_and_no_wait():
+    fast, x = tq.compile(mlp(CUDA), [tq.CUDAGraphRunner()]), torch.randn(3, 4, device=CUDA)
     for _ in range(3):
-        with torch.no_grad():
-            twins.agree(torch.randn(3, 4))
-    for _ in range(5):
-        outs = twins.both(torch.randn(3, 4))
-        with torch.no_grad():
-            twins.agree(torch.randn(3, 4))
-        for out in outs:
-            out.square().sum().backward()
-        twins.assert_same_gradients()
-    assert (twins.stats.captures, twins.stats.replays) == (4, 15)
-    assert any("pool of its own" in capture.reason for capture in twins.runner.cache.values())
-
-
-@torch.no_grad()
-def test_a_view_survives_the_replays_of_other_captures(cuda):
-    twins = Twins(mlp(), outputs="view", dynamic=True)
-    for rows in (3, 3, 5, 5):
-        got, wanted = twins.both(torch.randn(rows, 4))
-    twins.agree(torch.randn(3, 4))
-    assert_close(got, wanted)
-
-
-def plan(function, *shapes):
-    """The program for fake CUDA tensors of these shapes; None is a 0-d CPU tensor."""
-    with FakeTensorMode():
-        args = [torch.empty(()) if s is None else torch.empty(s, device="cuda:0") for s in shapes]
-        graph = make_fx(function)(*args)
-    return tq.Pipeline([tq.CUDAGraphRunner()]).apply(tq.Program("g0.inf", "inf", graph))
-
-
-def verdicts(program):
-    return [region.data["capture"] for region in program.regions.values()]
-
-
-def test_a_trip_to_the_host_is_cut_out():
-    program = plan(lambda x: (x.sin().cpu().cos().to("cuda:0") * 2,), (4,))
-    found = verdicts(program)
-    assert [v["captured"] for v in found] == [True, False, False, False, True]
-    assert "between cpu and cuda:0" in found[1]["reason"] and "on the cpu" in found[2]["reason"]
-
-
-def test_a_host_scalar_is_keyed_on_and_a_constant_one_cuts_nothing():
-    program = plan(lambda x, scale: (x * scale + torch.full((), 2.0).sqrt(),), (4,), None)
-    [region] = program.regions.values()
-    assert region.data["capture"]["captured"]
-    assert [port.static for port in region.inputs] == [False, False]
-    assert "each value has a capture" in region.inputs[1].reason
-
-
-def test_an_op_that_would_copy_a_host_scalar_to_the_device_runs_plain():
-    program = plan(lambda x, other: (torch.where(x > 0, x, other).sin(),), (4,), None)
-    assert [verdict["captured"] for verdict in verdicts(program)] == [True, False, True]
-
-
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_efficient_attention_with_dropout_is_never_captured(dropout):
-    attend = torch.ops.aten._scaled_dot_product_efficient_attention
-    program = plan(lambda q: (attend(q, q, q, None, True, dropout)[0],), (1, 2, 8, 8))
-    assert [verdict["captured"] for verdict in verdicts(program)] == [not dropout]
+        fast(x)
+    before = simulated_gpu.counts()
+    fast(x)
+    work = {name: count - before[name] for name, count in simulated_gpu.counts().items()}
+    assert (work["graph_launches"], work["syncs"], work["mallocs"]) == (1, 0, 0)

@@ -1,6 +1,5 @@
 """A compiled model and its eager twin agree through any sequence of things that users do."""
 
-import contextlib
 import copy
 import functools
 
@@ -12,11 +11,12 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 from torch import nn
 from torch.testing import assert_close
 
-from tests.runners import stand_in
 from tests.runners.twins import Twins
-from torchquilt.runners import outputs
-from torchquilt.runners.capture import Capture
-from torchquilt.runners.inputs import InPlace
+from torchquilt.regions import region
+from torchquilt.runners.buffers import outputs
+from torchquilt.runners.buffers.inputs import Inputs
+from torchquilt.runners.buffers.pool import Pool
+from torchquilt.runners.cuda import memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
 
@@ -61,8 +61,8 @@ class Machine(RuleBasedStateMachine):
     @rule(times=st.integers(1, 4), keep=st.booleans())
     def call(self, times, keep):
         with torch.no_grad():
-            pairs = [self._call() for _ in range(times)]
-        self.kept += pairs if keep else []
+            for _ in range(times):
+                self.kept += [self._call()][:keep]
 
     @rule(times=st.integers(1, 3))
     def forward_now_and_backward_later(self, times):
@@ -88,6 +88,20 @@ class Machine(RuleBasedStateMachine):
         for model in self.twins.each():
             torch.optim.SGD(model.parameters(), lr=0.01).step()
             model.zero_grad()
+
+    @rule(to_none=st.booleans(), keep=st.booleans())
+    def zero_grad(self, to_none, keep):
+        """Between a forward and its backward too. Gradients that are kept must stay as they are."""
+        if keep:
+            self.kept.append([[p.grad for p in model.parameters()] for model in self.twins.each()])
+        for model in self.twins.each():
+            model.zero_grad(set_to_none=to_none)
+
+    @rule(times=st.integers(1, 4))
+    def train_and_keep_nothing(self, times):
+        for _ in range(times):
+            self.forward_now_and_backward_later(1)
+            self.step()
 
     @rule(rows=st.sampled_from([5, 6, 7]))
     def new_shape(self, rows):
@@ -146,21 +160,22 @@ def test_the_twins_always_agree(device):
     assert twins.stats.replays > 300
 
 
-@pytest.mark.parametrize("limit", [12, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_twins_always_agree_under_the_cuda_driver(monkeypatch, limit):
-    with stand_in.installed(monkeypatch):
-        twins = Twins(Net(), dynamic=True, max_captures=limit)
-        with contextlib.closing(twins.fast._scope):
-            explore(twins, torch.device("cpu"))
-        assert twins.stats.replays > 25 * limit
+@pytest.mark.cuda
+@pytest.mark.parametrize("limits", [{"max_captures": 3}, {"max_bytes": 40 << 20}], ids=str)
+def test_the_twins_agree_when_pools_are_borrowed_and_evicted(monkeypatch, limits):
+    monkeypatch.setattr(memory, "_WORTH_BORROWING", 0)
+    monkeypatch.setattr(region, "_WORTH_FREEING", 0)
+    twins = Twins(Net().cuda(), dynamic=True, **limits)
+    explore(twins, torch.device("cuda"), examples=10)
+    assert twins.stats.replays > 50
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (InPlace, "unmoved", lambda self, args: True),
-        (outputs, "_copies", lambda tensors: [tensor.detach() for tensor in tensors]),
-        (Capture, "is_lent", lambda self: False),
+        (Inputs, "unmoved", lambda self, args: True),
+        (outputs, "_copies", lambda batch: [tensor.detach() for tensor in batch.tensors]),
+        (Pool, "open_loans", lambda self, besides=(): set()),
     ],
     ids=["address check", "output copy", "check for saved activations"],
 )

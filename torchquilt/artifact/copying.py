@@ -25,8 +25,8 @@ from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.guards import libraries
 from torchquilt.regions.scope import log
-from torchquilt.runners.site import Site
-from torchquilt.runners.tenant import Tenant
+from torchquilt.runners.model_captures import ModelCaptures
+from torchquilt.runners.replay import RegionReplayer
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
 
@@ -109,13 +109,13 @@ def rebuild_compiled(
     return again
 
 
-def reduce_callable(site: Site) -> tuple[Any, ...]:
+def reduce_callable(replayer: RegionReplayer) -> tuple[Any, ...]:
     """A region's callable as its graph, its code and its runner. It captures again by itself."""
-    scope, encode, code = site.tenant.scope, Encoder(sys.modules[MAIN]), Table()
-    program = lone_region_data(site.region, site.__wrapped__, encode, code)
+    scope, encode, code = replayer.model.scope, Encoder(sys.modules[MAIN]), Table()
+    program = lone_region_data(replayer.region, replayer.__wrapped__, encode, code)
     compilers = [each for each in scope.state.get("pipeline", ()) if each.stage is Stage.COMPILE]
     again = program["regions"][0]["callable"] == AGAIN
-    pipeline = Pipeline([*compilers * again, site.tenant.runner])
+    pipeline = Pipeline([*compilers * again, replayer.model.runner])
     return rebuild_callable, (program, native_data(code, scope), encode.tensors.by_key, pipeline)
 
 
@@ -124,5 +124,5 @@ def rebuild_callable(data: Any, native: Any, tensors: Any, pipeline: Pipeline) -
     decode, scope = Decoder(tensors, sys.modules[MAIN]), Backend(pipeline).scope
     program = program_from(data, decode, load_native(native), scope, pipeline)
     scope.programs[program.name] = pipeline.run_stages(program, Stage.WRAP)
-    scope.state[Tenant].names_checked = True  # static= may name inputs of other regions
+    scope.state[ModelCaptures].names_checked = True  # static= may name inputs of other regions
     return program.steps[0].callable

@@ -23,7 +23,7 @@ from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
 from torchquilt.runners.cpu.library import library
-from torchquilt.runners.tenant import Tenant
+from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.transforms.inductor import CompiledRegion
 from torchquilt.transforms.toolkit.transform import Transform
 
@@ -55,7 +55,9 @@ def lowerings_data(backend: Backend, encode: Encoder) -> tuple[dict[str, Any], d
 def native_data(code: Table, scope: Scope) -> dict[str, Any]:
     """The regions' machine code, and the libraries that check calls and replay on the CPU."""
     ports = (port for region in scope.regions() for port in (*region.inputs, *region.outputs))
-    on_cpu = Tenant in scope.state and any(port.device == torch.device("cpu") for port in ports)
+    on_cpu = ModelCaptures in scope.state and any(
+        port.device == torch.device("cpu") for port in ports
+    )
     replay = _library_data(library) if on_cpu else None
     return {"regions": code.entries, "replay": replay, "stamps": _library_data(stamps.library)}
 

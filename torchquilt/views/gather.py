@@ -9,7 +9,7 @@ from torchquilt.regions.region import Region
 from torchquilt.regions.repeats.difference import first_difference
 from torchquilt.regions.scope import Scope
 from torchquilt.regions.source import SourceLine, source_of
-from torchquilt.runners.tenant import Tenant
+from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.transforms.toolkit.naming import code_of
 from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views.findings import findings
@@ -37,7 +37,7 @@ def gather(scope: Scope, pipeline: Iterable[Transform], planned: str | None = No
     """The report of everything in ``scope``."""
     programs = list(scope.programs.values())
     regions = [region for program in programs for region in program.regions.values()]
-    replays = Replays(scope.state.get(Tenant))
+    replays = Replays(scope.state.get(ModelCaptures))
     described = describe(regions, replays)
     steps = [step for program in programs for step in program.steps]
     data = ReportData(

@@ -8,7 +8,7 @@ from torchquilt.regions.display import Table
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.runners.capture import Capture
-from torchquilt.runners.tenant import Tenant
+from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.transforms.runner import CUDAGraphRunner
 from torchquilt.transforms.toolkit.naming import code_of
 from torchquilt.transforms.toolkit.pipeline import Pipeline
@@ -88,7 +88,7 @@ def _transform(transform: Transform) -> Page:
 
 
 def _program(program: Program) -> Page:
-    replays = Replays(program.scope.state.get(Tenant))
+    replays = Replays(program.scope.state.get(ModelCaptures))
     regions = gather.describe(list(program.regions.values()), replays)
     blocks = [
         *_region_blocks(regions),

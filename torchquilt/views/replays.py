@@ -7,10 +7,10 @@ from torchquilt.regions.port import Port
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners.capture import Capture
-from torchquilt.runners.cuts import VERDICT
-from torchquilt.runners.plan import Exit
-from torchquilt.runners.site import Site
-from torchquilt.runners.tenant import Tenant
+from torchquilt.runners.model_captures import ModelCaptures
+from torchquilt.runners.policy.cuts import VERDICT
+from torchquilt.runners.policy.plan import OutputMode
+from torchquilt.runners.replay import RegionReplayer
 from torchquilt.views.schema import CaptureData, PortData, State, StepData
 
 _MAX_WRAPPERS = 16
@@ -28,20 +28,22 @@ class Standing(NamedTuple):
 class Replays:
     """The captures of one model, as they are at this moment."""
 
-    def __init__(self, tenant: Tenant | None) -> None:
-        self._tenant = tenant
+    def __init__(self, model: ModelCaptures | None) -> None:
+        self._model = model
         self.captures: list[Capture] = []
         #: By step, what its latest replay copied in and out.
         self._copied: dict[str, tuple[int, int]] = {}
         #: By region, why its latest call that should have replayed did not.
         self._refused: dict[str, str] = {}
-        if tenant is not None:
-            with tenant.cache.lock:
-                for where, reason in list(tenant.scope.fallbacks):
-                    if site := tenant.sites.get(where):
-                        self._refused.update(dict.fromkeys(_names(site.region), reason))
-                self.captures = [slot.capture for slot in tenant.cache.slots]
-                for slot in sorted(tenant.cache.slots, key=lambda slot: slot.used):
+        if model is not None:
+            with model.cache.lock:
+                for replayer in list(model.replayers.values()):
+                    if replayer.refusal:
+                        self._refused.update(
+                            dict.fromkeys(_names(replayer.region), replayer.refusal)
+                        )
+                self.captures = [slot.capture for slot in model.cache.slots]
+                for slot in sorted(model.cache.slots, key=lambda slot: slot.used):
                     capture, out = slot.capture, slot.capture.outputs.copied_bytes
                     self._copied[capture.region.name] = capture.copied_bytes - out, out
         self._replayed = {name for capture in self.captures for name in _names(capture.region)}
@@ -52,8 +54,8 @@ class Replays:
         for region in reversed(regions):
             found = vars(region).get("callable")  # asking for region.callable would build one
             for _ in range(_MAX_WRAPPERS):
-                if isinstance(found, Site):
-                    return cls(found.tenant)
+                if isinstance(found, RegionReplayer):
+                    return cls(found.model)
                 found = getattr(found, "__wrapped__", None)
         return cls(None)
 
@@ -77,12 +79,12 @@ class Replays:
 
     def step_data(self, step: Region) -> StepData:
         """A run of regions: what its capture copies, or before it has one, what it will."""
-        site = self._tenant.sites.get(step.name) if self._tenant else None
-        exits = zip(step.outputs, site.plan.exits, strict=True) if site else ()
+        replayer = self._model.replayers.get(step.name) if self._model else None
+        exits = zip(step.outputs, replayer.plan.outputs, strict=True) if replayer else ()
         copied = [port for port in step.inputs if port.static is False]
         planned = (
             _total(copied) + _total([port for port in copied if port.mutated]),
-            _total([port for port, way in exits if way is Exit.COPY]),
+            _total([port for port, way in exits if way is OutputMode.RESULT]),
         )
         copied_in, copied_out = self._copied.get(step.name, planned)
         return StepData(
@@ -95,11 +97,13 @@ class Replays:
 
 
 def capture_data(capture: Capture) -> CaptureData:
-    """``capture`` as data. Its reason is empty unless it is a region's second or later."""
+    """``capture`` as data. A region's first capture needs no reason."""
+    reasons = [] if capture.reason.startswith("the first capture") else [capture.reason]
+    reasons += [f"{op} waits for the device, and runs between graphs" for op in capture.waiting_ops]
     return CaptureData(
         step=capture.region.name,
         key=capture.key.inputs,
-        reason="" if capture.reason.startswith("the first capture") else capture.reason,
+        reason="; ".join(reasons),
         replays=capture.replays,
         bytes=capture.bytes,
     )

@@ -85,6 +85,11 @@ class CompiledRegion:
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._call(conform(args, self.layouts))
 
+    def consume(self, args: list[Any]) -> Sequence[Any]:
+        """The same, for a list that it empties, to free each input after its last use."""
+        args[:] = conform(args, self.layouts)
+        return self._call(args)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledRegion.from_data, (self.to_data(),)
 

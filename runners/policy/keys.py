@@ -7,11 +7,8 @@ from torch import Tensor
 
 from torchquilt.errors import QuiltError
 from torchquilt.regions.region import Region
-from torchquilt.runners.inputs import signature
-from torchquilt.runners.memory import picker
-from torchquilt.runners.plan import Plan, Way
-
-Key = tuple[Any, ...]
+from torchquilt.runners.buffers.inputs import Key, key_reader
+from torchquilt.runners.policy.plan import InputMode, Plan
 
 
 class Keys:
@@ -23,13 +20,10 @@ class Keys:
 
     def __init__(self, region: Region, plan: Plan) -> None:
         self._region = region
-        self._copied, self._numbers = plan.inputs(Way.COPIED), plan.inputs(Way.NUMBER)
-        self._pick_copied, self._pick_numbers = picker(self._copied), picker(self._numbers)
-
-    def of(self, args: Sequence[Any]) -> Key:
-        """The key of a call."""
-        layouts = signature(self._pick_copied(args))
-        return (*layouts, *map(_number, self._pick_numbers(args))) if self._numbers else layouts
+        self._copied = plan.positions(InputMode.COPIED)
+        self._numbers = plan.positions(InputMode.NUMBER)
+        #: Gives the key of a call.
+        self.of = key_reader(self._copied, self._numbers)
 
     def refuse_misfits(self, args: Sequence[Any]) -> None:
         """Raise if someone who calls the region by hand has not given it its inputs."""
@@ -65,11 +59,3 @@ class Keys:
             ordinary = list(strides) == sorted(strides, reverse=True) and 0 not in strides
             texts.append((ports[i].name, text if ordinary else f"{text} strides {strides}"))
         return texts + [(ports[i].name, key[4 * count + n]) for n, i in enumerate(self._numbers)]
-
-
-def _number(value: Any) -> str:
-    """Text keeps 1 apart from 1.0 and 0.0 from -0.0, and makes NaN equal to itself."""
-    if isinstance(value, Tensor):
-        # Attention returns its seed on the host or the device. Only the former would freeze.
-        return f"{value.item()!r} ({value.dtype})" if value.is_cpu else str(value.device)
-    return repr(value)

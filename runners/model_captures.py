@@ -1,4 +1,4 @@
-"""What one runner keeps for one compiled model: its sites, its cache and its port reasons."""
+"""What one runner keeps for one compiled model: its replayers, its cache and its port reasons."""
 
 from __future__ import annotations
 
@@ -10,30 +10,35 @@ from typing import Any, Protocol
 
 import torch
 
+from torchquilt._compat import capture as private
 from torchquilt.errors import QuiltError
 from torchquilt.regions.link import join
 from torchquilt.regions.port import NAME
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Observer, Scope, log
-from torchquilt.runners import cuts
 from torchquilt.runners.cache import Cache, Slot
 from torchquilt.runners.capture import Capture
+from torchquilt.runners.cuda.seeds import accept_either_seed
 from torchquilt.runners.driver import GraphDriver
-from torchquilt.runners.plan import NAMED_STATIC, Entry, Planner, is_named
-from torchquilt.runners.site import Site
+from torchquilt.runners.policy import cuts, reasons
+from torchquilt.runners.policy.plan import NAMED_STATIC, InputPlan, Planner, is_named
+from torchquilt.runners.recorder import Recorder
+from torchquilt.runners.replay import RegionReplayer
 
-_RESTLESS = "it keeps moving to new addresses, so it is copied"
-_LOOSE = "no capture held it on this call, so it is copied"
+_MOVING = "it keeps moving to new addresses, so it is copied"
+_NOT_LENT = "no capture held it on this call, so it is copied"
 
 
 class Runner(Protocol):
-    """What a tenant needs of ``CUDAGraphRunner``, which is a layer above."""
+    """What this module needs of ``CUDAGraphRunner``, which is a layer above."""
 
     @property
     def share_pool(self) -> bool: ...
     @property
     def max_captures(self) -> int: ...
+    @property
+    def max_bytes(self) -> int | None: ...
     @property
     def static(self) -> Sequence[str]: ...
     @property
@@ -59,7 +64,7 @@ def _cpu() -> GraphDriver:
 
 
 def _cuda() -> GraphDriver:
-    from torchquilt.runners.cuda import CudaDriver
+    from torchquilt.runners.cuda.driver import CudaDriver
 
     return CudaDriver()
 
@@ -72,25 +77,30 @@ def drivers_of(scope: Scope) -> dict[str, Callable[[], GraphDriver]]:
     return drivers
 
 
-class Tenant(Observer):
+class ModelCaptures(Observer):
     """One model that uses a runner. It lives in the model's scope, so two models share nothing."""
 
     def __init__(self, runner: Runner, scope: Scope, numbers: Iterator[int]) -> None:
         self.runner, self.scope, self.next_number = runner, scope, numbers.__next__
-        self.cache = Cache(runner.max_captures, drivers_of(scope))
-        #: The site of every capturable region and of every joined run, by name.
-        self.sites: dict[str, Site] = {}
+        self.cache = Cache(runner.max_captures, runner.max_bytes, drivers_of(scope))
+        #: The replayer of every capturable region and of every joined run, by name.
+        self.replayers: dict[str, RegionReplayer] = {}
         #: The names of all inputs seen so far, and whether the user's were checked against them.
         self.names: set[str] = set()
         self.names_checked = False
-        self._steps: set[Site] = set()
-        self._saved: dict[str, dict[str, Entry]] = {}
+        #: Whether a forward has run while a backward's gradients were still in use.
+        self.gradients_outlive_forward = False
+        #: Whether a replay's saved activations have been shown to a user's saved-tensor hook.
+        self.saved_may_be_kept = False
+        self._backwards: list[RegionReplayer] = []
+        self._steps: set[RegionReplayer] = set()
+        self._saved: dict[str, dict[str, InputPlan]] = {}
         scope.strict |= runner.strict
         scope.observers.append(self)
         scope.on_close(self.close)
 
     def wrap(self, program: Program) -> None:
-        """Give each capturable region its site, and join the runs."""
+        """Give each capturable region its replayer, and join the runs."""
         regions, graph = list(program.regions.values()), program.name.partition(".")[0]
         runs = cuts.runs(regions)
         runner, saved = self.runner, self._saved.get(graph, {})
@@ -101,14 +111,19 @@ class Tenant(Observer):
         for port in (port for region in regions for port in region.inputs):
             self.names.add(port.name)
             port.static, port.reason = True, "the region runs plain, so nothing is copied"
+        if program.direction == "bwd":
+            for region in regions:
+                accept_either_seed(region)
         steps: dict[Region, Region] = {}
         for run in runs:
             device = torch.device(next(filter(None, (r.data[cuts.VERDICT]["device"] for r in run))))
             # Checking mode keeps regions apart, so that it can name the first that differs.
             joined = [join(run)] if len(run) > 1 and not runner.check else []
             for region in (*run, *joined):
-                region.callable = site = Site(self, region, planner.plan(region, device))
-                self.sites[region.name] = site
+                region.callable = replayer = RegionReplayer(
+                    self, region, planner.plan(region, device)
+                )
+                self.replayers[region.name] = replayer
             for step in joined or run:
                 self._use(step)
                 steps.update(dict.fromkeys(step.parts, step))
@@ -116,19 +131,20 @@ class Tenant(Observer):
 
     def _use(self, step: Region) -> None:
         """Make ``step`` the one whose calls the ports describe."""
-        site = self.sites[step.name]
-        self._steps.add(site)
+        replayer = self.replayers[step.name]
+        self._steps.add(replayer)
+        self._backwards += [replayer] if replayer.plan.is_backward else []
         for port in (port for part in step.parts for port in part.inputs):
             port.static, port.reason = port.is_tensor, f"stays inside the capture of {step.name}"
-        self._describe(site, [(entry.static, entry.reason) for entry in site.plan.entries])
+        self._describe(replayer, [(entry.static, entry.reason) for entry in replayer.plan.inputs])
 
     def after_transform(self, transform: Any, program: Program) -> None:
         """Part a run again if a later pass has wrapped one of its regions, or it would not run."""
         steps: list[Region] = []
         for step in program.steps:
-            sites = [self.sites.get(region.name) for region in step.parts]
-            ours = step.name in self.sites and step.callable is self.sites[step.name]
-            if ours and sites != [region.callable for region in step.parts]:
+            replayers = [self.replayers.get(region.name) for region in step.parts]
+            ours = step.name in self.replayers and step.callable is self.replayers[step.name]
+            if ours and replayers != [region.callable for region in step.parts]:
                 steps += step.parts
                 for part in step.parts:
                     self._use(part)
@@ -136,27 +152,70 @@ class Tenant(Observer):
                 steps.append(step)
         program.steps = steps
 
-    def show(self, site: Site, slot: Slot) -> None:
+    def show(self, replayer: RegionReplayer, slot: Slot) -> None:
         """Make the ports say what the capture that now runs does."""
         mask = slot.capture.static_mask
-        if site not in self._steps or mask == tuple(port.static for port in site.region.inputs):
+        if replayer not in self._steps or mask == tuple(
+            port.static for port in replayer.region.inputs
+        ):
             return
-        unplanned = {**dict.fromkeys(slot.restless, _RESTLESS), **dict.fromkeys(slot.loose, _LOOSE)}
-        reasons = [
+        unplanned = {
+            **dict.fromkeys(slot.moving, _MOVING),
+            **dict.fromkeys(slot.not_lent, _NOT_LENT),
+        }
+        why = [
             entry.reason if entry.static == mask[i] else unplanned.get(i, "chosen by capture()")
-            for i, entry in enumerate(site.plan.entries)
+            for i, entry in enumerate(replayer.plan.inputs)
         ]
-        self._describe(site, zip(mask, reasons, strict=True))
-        for i in slot.restless:
-            if site.plan.entries[i] == NAMED_STATIC:
-                name = site.region.inputs[i].name
-                self.scope.fall_back(site.region.name, f"{name} is in static=, but {_RESTLESS}")
+        self._describe(replayer, zip(mask, why, strict=True))
+        for i in slot.moving:
+            if replayer.plan.inputs[i] == NAMED_STATIC:
+                name = replayer.region.inputs[i].name
+                self.scope.fall_back(replayer.region.name, f"{name} is in static=, but {_MOVING}")
 
-    def _describe(self, site: Site, states: Iterable[tuple[bool, str]]) -> None:
-        region = site.region
+    def _describe(self, replayer: RegionReplayer, states: Iterable[tuple[bool, str]]) -> None:
+        region = replayer.region
         by_wire = dict(zip((port.wire for port in region.inputs), states, strict=True))
         for port in (port for each in (region, *region.parts) for port in each.inputs):
             port.static, port.reason = by_wire.get(port.wire, (port.static, port.reason))
+
+    def review_loans(self, caller: RegionReplayer, blocked: Sequence[Slot]) -> None:
+        """At a call that no capture serves, learn from the results that are still in use.
+
+        The caller may keep one for good, so a pool in which one is in the way is given up.
+        """
+        caller.recorder.lending.look()
+        if not (caller.plan.is_backward or self.gradients_outlive_forward):
+            lendings = (each.recorder.lending for each in self._backwards)
+            self.gradients_outlive_forward = any(each.holds_gradients() for each in lendings)
+        for slot in (slot for slot in blocked if slot in self.cache.slots):
+            pool = slot.capture.pool
+            kept = [loan for loan in pool.open_loans(slot.capture.spared) if loan.is_result]
+            were_apart = self.gradients_outlive_forward
+            for loan in kept:
+                lender = self.replayers[loan.region]
+                if lender.plan.is_backward and not (caller.plan.is_backward or were_apart):
+                    self.gradients_outlive_forward = True
+                else:
+                    lender.recorder.lending.note_surprise(loan)
+                why = reasons.GRADIENTS_KEPT if lender.plan.is_backward else reasons.KEPT
+                lender.recorder.dropped_because = caller.recorder.dropped_because = why
+                self.cache.drop(*lender.recorder.slots())
+            if kept:
+                self.cache.retire(pool)
+
+    def backward_is_last_reader(self) -> bool:
+        """Whether nothing will read saved activations after the backward that is running."""
+        return not (self.saved_may_be_kept or private.keeps_graph())
+
+    def is_whole_backward(self, replayer: RegionReplayer) -> bool:
+        """Whether ``replayer`` is the only step of a backward."""
+        program = self.scope.programs.get(replayer.region.name.rpartition(".")[0])
+        return replayer.plan.is_backward and bool(program and program.steps == [replayer.region])
+
+    def why_full(self) -> str:
+        """The reason of a fallback for want of ``max_captures``."""
+        return reasons.full(self.cache.max_captures, len(self._steps))
 
     def announce(self, capture: Capture) -> None:
         """Count a new capture, and tell the observers."""
@@ -176,8 +235,9 @@ class Tenant(Observer):
             if self.cache.busy:
                 raise QuiltError("clear() cannot run inside a replay. Call it between calls.")
             self.cache.clear()
-            for site in self.sites.values():
-                site.forget()
+            self.gradients_outlive_forward = False
+            for replayer in self.replayers.values():
+                replayer.recorder = Recorder(replayer)
 
     def close(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """The model is gone. A backward that is still due runs plain."""

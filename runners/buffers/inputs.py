@@ -1,57 +1,60 @@
 """A capture's inputs: check those that it uses in place, and copy the others in and back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter, is_
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchquilt._compat import capture as private
 from torchquilt.regions.port import Port
 from torchquilt.runners import stamps
-from torchquilt.runners.memory import Spans, address, alias, by_dtype, extent, picker, storage_id
+from torchquilt.runners.buffers.layout import (
+    Layout,
+    Spans,
+    address,
+    batches,
+    extent,
+    frozen,
+    picker,
+)
+from torchquilt.runners.buffers.memory import PoolMemory
+from torchquilt.runners.driver import Uncapturable
+
+Key = tuple[Any, ...]
+#: A subclass's ``static_buffer``.
+Allocate = Callable[[Port, Tensor], Tensor]
 
 _dtype, _shape, _device = attrgetter("dtype"), attrgetter("shape"), attrgetter("device")
 
 
-class Uncapturable(Exception):
-    """These inputs cannot be captured. The message is the reason, the same on every call."""
+def signature(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The shapes, then the strides, dtypes and devices of ``tensors``."""
+    return (
+        *map(_shape, tensors),
+        *map(Tensor.stride, tensors),
+        *map(_dtype, tensors),
+        *map(_device, tensors),
+    )
 
 
-def _layouts(tensors: Sequence[Tensor]) -> list[Any]:
-    return [*map(_shape, tensors), *map(Tensor.stride, tensors), *map(_dtype, tensors)]
+def key_reader(copied: Sequence[int], numbers: Sequence[int]) -> Callable[[Sequence[Any]], Key]:
+    """A function from a call's arguments to the signature of some, and then the text of others."""
+    pick_copied, pick_numbers = picker(copied), picker(numbers)
+    if not numbers:
+        return lambda args: signature(pick_copied(args))
+    return lambda args: (*signature(pick_copied(args)), *map(_number, pick_numbers(args)))
 
 
-class InPlace:
-    """Inputs whose addresses a recording has frozen."""
-
-    def __init__(self, indices: Sequence[int], args: Sequence[Any], *, trusted: bool) -> None:
-        self._pick = picker(indices)
-        tensors = self._pick(args)
-        self._addresses = list(map(address, tensors))
-        self._layouts = _layouts(tensors)
-        # The guards have checked the layout of a tensor that is still the same object. One with
-        # a history is not kept, because its autograd graph would be kept with it.
-        trusted = trusted and all(tensor.grad_fn is None for tensor in tensors)
-        self._objects = tensors if trusted else (None,)
-        self._stamp = stamps.of_tensors()
-
-    def unmoved(self, args: Sequence[Any]) -> bool:
-        """Whether these inputs are where, and as, they were recorded."""
-        return self._stamp.passes(self._are_unmoved, self._pick(args))
-
-    def _are_unmoved(self, tensors: Sequence[Tensor]) -> bool:
-        return list(map(address, tensors)) == self._addresses and (
-            all(map(is_, tensors, self._objects)) or _layouts(tensors) == self._layouts
-        )
+def _number(value: Any) -> str:
+    """Text keeps 1 apart from 1.0 and 0.0 from -0.0, and makes NaN equal to itself."""
+    return f"{value.item()!r} ({value.dtype})" if isinstance(value, Tensor) else repr(value)
 
 
 class Inputs:
     """The values that a recording reads, and what keeps them equal to a call's.
 
-    ``lent`` maps a storage that another capture lends to the storage behind it. Recording on the
-    latter keeps the memory alive without keeping the loan open.
+    It keeps none of the caller's memory alive: a replay happens only while the call's own
+    tensors are at the recorded addresses.
     """
 
     def __init__(
@@ -60,25 +63,34 @@ class Inputs:
         args: Sequence[Any],
         static: Sequence[int],
         copied: Sequence[int],
-        lent: Mapping[int, torch.UntypedStorage],
-        allocate: Callable[[Port, Tensor], Tensor],
+        memory: PoolMemory,
+        allocate: Allocate | None,
     ) -> None:
-        groups: dict[bool, list[int]] = {}
-        for i in static:
-            fixed = all(isinstance(size, int) for size in (*ports[i].shape, *ports[i].strides))
-            trusted = fixed and storage_id(args[i]) not in lent and not args[i]._is_view()
-            groups.setdefault(trusted, []).append(i)
-        self._in_place = [
-            InPlace(indices, args, trusted=trusted) for trusted, indices in groups.items()
-        ]
-        #: What the recording is given: aliases of static inputs, buffers, and numbers.
-        self.values = list(args)
-        for i in static:
-            self.values[i] = alias(args[i], lent.get(storage_id(args[i])))
+        self._pick_static, self._stamp = picker(static), stamps.of_tensors()
+        self._places = _places(self._pick_static(args))
+        #: The buffers that are taken from the pool, and those that ``allocate`` gave.
+        self.blocks = [] if allocate else memory.take([extent(args[i]) for i in copied])
+        self._own = [_checked(allocate, ports[i], args[i]) for i in copied] if allocate else []
         for i in copied:
-            self.values[i] = _buffer(ports[i], args[i], allocate)
-        for i in set(range(len(args))).difference(static, copied):
-            self.values[i] = args[i].clone() if isinstance(args[i], Tensor) else args[i]
+            if args[i].is_conj() or args[i].is_neg():
+                raise Uncapturable(f"{ports[i].name} is a lazily conjugated or negated view")
+        buffers = self._own or [
+            Layout.of(args[i]).on(block, 0) for i, block in zip(copied, self.blocks, strict=True)
+        ]
+        tensors = frozen([*self._pick_static(args), *buffers])
+        given = dict(zip([*static, *copied], tensors, strict=True))
+        #: What the recording is given: addresses of static inputs and buffers, and numbers.
+        self.values = [
+            given[i] if i in given else value.clone() if isinstance(value, Tensor) else value
+            for i, value in enumerate(args)
+        ]
+        #: By position, the blocks that only the recording reads, and nothing is copied back from.
+        self.read_only_blocks = {
+            i: block for i, block in zip(copied, self.blocks, strict=False) if not ports[i].mutated
+        }
+        #: The memory that the buffers take, in the pool and outside it.
+        self.pool_bytes = sum(block.nbytes() for block in self.blocks)
+        self.own_bytes = sum(map(extent, self._own))
         self._plan_copies(ports, static, copied)
 
     def _plan_copies(
@@ -91,12 +103,11 @@ class Inputs:
         cuts = {i: cut for i, buffer in buffers if (cut := _distinct(buffer))}
         self._expanded = [(i, self.values[i][cut], cut) for i, cut in cuts.items()]
         whole = [(i, buffer) for i, buffer in buffers if i not in cuts]
-        self._in = [(picker(indices), batch) for indices, batch in by_dtype(whole)]
+        self._in = [(picker(each.positions), each) for each in batches(whole)]
         written = [(i, buffer) for i, buffer in whole if ports[i].mutated]
-        self._back = [(picker(indices), batch) for indices, batch in by_dtype(written)]
-        #: The memory that the buffers take, and the bytes that each call copies in and back.
-        self.bytes = sum(extent(buffer) for _, buffer in buffers)
+        self._back = [(picker(each.positions), each) for each in batches(written)]
         moved = [*(b for _, b in whole + written), *(b for _, b, _ in self._expanded)]
+        #: The bytes that each call copies in and back.
         self.copied_bytes = sum(buffer.nbytes for buffer in moved)
         self._all_static = Spans((i, self.values[i]) for i in static)
         self._written_static = Spans((i, self.values[i]) for i in static if ports[i].mutated)
@@ -104,11 +115,11 @@ class Inputs:
         self._exposed = [(i, extent(b), ports[i].mutated) for i, b in buffers if writes]
 
     def unmoved(self, args: Sequence[Any]) -> bool:
-        """Whether every input that is used in place is still where it was recorded."""
-        for group in self._in_place:  # noqa: SIM110  (a generator costs more on every call)
-            if not group.unmoved(args):
-                return False
-        return True
+        """Whether every input that is used in place is where, and as, it was recorded."""
+        return self._stamp.passes(self._are_unmoved, self._pick_static(args))
+
+    def _are_unmoved(self, tensors: Sequence[Tensor]) -> bool:
+        return _places(tensors) == self._places
 
     def entangled(self, args: Sequence[Any]) -> bool:
         """Whether a copy would hide a write to one input from another that shares its memory."""
@@ -126,20 +137,19 @@ class Inputs:
 
     def copy_in(self, args: Sequence[Any]) -> None:
         """Fill the buffers from a call's arguments."""
-        for pick, buffers in self._in:
-            private.foreach_copy_(buffers, pick(args))
+        for pick, (_, buffers, copy) in self._in:
+            copy(buffers, pick(args))
         for i, buffer, cut in self._expanded:
             buffer.copy_(args[i][cut])
 
     def copy_back(self, args: Sequence[Any]) -> None:
         """Pass the writes to buffers on to the caller's tensors."""
-        for pick, buffers in self._back:
-            private.foreach_copy_(pick(args), buffers)
+        for pick, (_, buffers, copy) in self._back:
+            copy(pick(args), buffers)
 
 
-def signature(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    """The shapes, then the strides, dtypes and devices of ``tensors``."""
-    return (*_layouts(tensors), *map(_device, tensors))
+def _places(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return (*map(address, tensors), *signature(tensors))
 
 
 def _distinct(tensor: Tensor) -> tuple[slice, ...]:
@@ -154,13 +164,11 @@ def _dimensions(tensor: Tensor) -> list[tuple[int, int]]:
     return [(size, step if size > 1 and tensor.numel() else 0) for size, step in steps]
 
 
-def _buffer(port: Port, tensor: Tensor, allocate: Callable[[Port, Tensor], Tensor]) -> Tensor:
-    if tensor.is_conj() or tensor.is_neg():
-        raise Uncapturable(f"{port.name} is a lazily conjugated or negated view")
-    buffer = allocate(port, tensor)
+def _checked(allocate: Allocate, port: Port, tensor: Tensor) -> Tensor:
+    buffer = allocate(port, tensor.to(port.device))
     if not isinstance(buffer, Tensor) or (
         (buffer.dtype, buffer.device, _dimensions(buffer))
-        != (tensor.dtype, tensor.device, _dimensions(tensor))
+        != (tensor.dtype, port.device, _dimensions(tensor))
     ):
         raise Uncapturable(
             f"static_buffer must give {port.name} a tensor of the same shape, strides, dtype "
@@ -171,4 +179,4 @@ def _buffer(port: Port, tensor: Tensor, allocate: Callable[[Port, Tensor], Tenso
             f"static_buffer returned {port.name} itself, which later calls would overwrite; "
             "name it in static= to use it in place"
         )
-    return alias(buffer)
+    return buffer.detach()

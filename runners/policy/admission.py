@@ -3,11 +3,6 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-CHANGING = (
-    "its shapes or numbers keep changing, so it captures only those that keep coming back; "
-    "tq.Buckets or a static cache makes them repeat"
-)
-
 _REMEMBERED = 512
 #: More new keys in a row than this are a stream, as from a growing key-value cache.
 _STREAM = 10
@@ -27,6 +22,15 @@ class Sighting:
     threads: set[int] = field(default_factory=set)
     #: Why capturing it failed.
     failure: str | None = None
+    #: The model's clock at the miss before the latest, and at the latest.
+    before: int = 0
+    now: int = 0
+    #: The memory that its outputs take.
+    output_bytes: int = 0
+    #: Whether it has let a call pass, for the capture that feeds it to be made.
+    has_waited: bool = False
+    #: Whether a capture of it has been given up for lack of room beside the others.
+    overflowed: bool = False
 
 
 class Admission:
@@ -39,7 +43,7 @@ class Admission:
         self._debt = 0
         self._replays_at_miss = 0
 
-    def miss(self, key: Hashable, replays: int) -> Sighting:
+    def miss(self, key: Hashable, replays: int, clock: int) -> Sighting:
         """Note a call that no capture serves. ``replays`` is the region's count so far."""
         replayed, self._replays_at_miss = replays - self._replays_at_miss, replays
         self._debt = max(0, self._debt - replayed)
@@ -48,14 +52,10 @@ class Admission:
         self._streamed |= self._new_in_a_row > _STREAM
         sighting = self._sightings[key] = known or Sighting()
         sighting.misses += 1
+        sighting.before, sighting.now = sighting.now, clock
         if len(self._sightings) > _REMEMBERED:
             del self._sightings[next(iter(self._sightings))]
         return sighting
-
-    def warmed(self, key: Hashable, thread: int) -> None:
-        """Note that ``key`` has run for real."""
-        if sighting := self._sightings.get(key):
-            sighting.threads.add(thread)
 
     @property
     def is_wary(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchquilt.runners.memory import address
+from torchquilt.runners.buffers.layout import address
 
 #: A capture that is outgrown after fewer replays than this did not pay for itself.
 _PAID = 4
@@ -37,7 +37,7 @@ class Moves:
         self._stays: dict[tuple[int, int], _Stay] = {}
         self._wasted = 0
 
-    def restless(
+    def moving(
         self, ports: Iterable[int], args: Sequence[Any], clock: int, proven: Container[int] = ()
     ) -> list[int]:
         """Note where ``ports`` are on this call, and return those that are better copied.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,10 +15,10 @@ from torchquilt.regions.effects import memory_of
 from torchquilt.regions.port import NAME, ORIGIN, Origin, Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
-from torchquilt.runners.cuts import VERDICT
+from torchquilt.runners.policy.cuts import VERDICT
 
 
-class Way(enum.Enum):
+class InputMode(enum.Enum):
     """How an input reaches a capture."""
 
     #: Frozen into the recording, so each value has a capture of its own.
@@ -31,48 +31,59 @@ class Way(enum.Enum):
     LINKED = enum.auto()
 
 
-class Exit(enum.Enum):
+class OutputMode(enum.Enum):
     """How an output leaves a capture."""
 
-    COPY = enum.auto()
-    #: Without a copy. The capture does not replay again until nobody holds it.
+    #: It is the caller's for good: a result or a gradient. It is copied, unless the device can
+    #: lend it and the caller has so far dropped each one before its memory was needed again.
+    RESULT = enum.auto()
+    #: For a later region or the backward, without a copy. Nothing overwrites it while it is held.
     LEND = enum.auto()
     #: Without a copy, and the next replay overwrites it.
     VIEW = enum.auto()
 
 
-class Entry(NamedTuple):
-    """An input's way in, and the reason for it."""
+class InputPlan(NamedTuple):
+    """How an input reaches a capture, and the reason for it."""
 
-    way: Way
+    mode: InputMode
     reason: str
 
     @property
     def static(self) -> bool:
         """Whether the input is expected to be used in place."""
-        return self.way in (Way.RESIDENT, Way.LINKED)
+        return self.mode in (InputMode.RESIDENT, InputMode.LINKED) and self != ALSO_A_RESULT
 
 
 @dataclass(frozen=True)
 class Plan:
-    """An entry for each input of a region, and an exit for each output."""
+    """How each of a region's inputs enters a capture, and how each output leaves it."""
 
     device: torch.device
-    entries: tuple[Entry, ...]
-    exits: tuple[Exit, ...]
+    inputs: tuple[InputPlan, ...]
+    outputs: tuple[OutputMode, ...]
+    #: That of its program.
+    direction: str
 
-    def inputs(self, way: Way) -> list[int]:
+    @property
+    def is_backward(self) -> bool:
+        """Whether the region is part of a backward."""
+        return self.direction == "bwd"
+
+    def positions(self, mode: InputMode) -> list[int]:
         """The positions of the inputs that come in this way."""
-        return [i for i, entry in enumerate(self.entries) if entry.way is way]
+        return [i for i, each in enumerate(self.inputs) if each.mode is mode]
 
-    def with_exits(self, old: Exit, new: Exit) -> Plan:
-        """This plan, with one kind of exit in place of another."""
-        return Plan(self.device, self.entries, tuple(new if e is old else e for e in self.exits))
+    def without_views(self) -> Plan:
+        """This plan, with each view lent instead."""
+        modes = (OutputMode.LEND if mode is OutputMode.VIEW else mode for mode in self.outputs)
+        return replace(self, outputs=tuple(modes))
 
 
-NAMED_STATIC = Entry(Way.RESIDENT, "named in static=")
-_SAVED = Entry(Way.LINKED, "saved by the forward's capture")
-_FROM_PLAIN = Entry(Way.COPIED, "made anew on each call by a region that runs plain")
+ALSO_A_RESULT = InputPlan(InputMode.LINKED, "also a result, so the caller owns it")
+NAMED_STATIC = InputPlan(InputMode.RESIDENT, "named in static=")
+_SAVED = InputPlan(InputMode.LINKED, "saved by the forward's capture")
+_FROM_PLAIN = InputPlan(InputMode.COPIED, "made anew on each call by a region that runs plain")
 
 
 def is_named(name: str, patterns: Iterable[str]) -> bool:
@@ -92,11 +103,12 @@ class Planner:
         static: Sequence[str],
         copied: Sequence[str],
         views: bool,
-        saved: Mapping[str, Entry],
+        saved: Mapping[str, InputPlan],
     ) -> None:
         self._static, self._copied, self._saved = static, copied, saved
         # Autograd keeps a gradient as .grad and adds to it later, so it is never a view.
         self._views = views and program.direction != "bwd"
+        self._direction = program.direction
         results, split = program.results, len(program.results) - program.saved_outputs
         self._kept = [node for node in results[split:] if isinstance(node, Node)]
         self._kept_memory = set(map(memory_of, self._kept))
@@ -109,58 +121,66 @@ class Planner:
 
     def plan(self, region: Region, device: torch.device) -> Plan:
         """The plan for capturing ``region`` on ``device``."""
-        entries = tuple(self._entry(port, device) for port in region.inputs)
-        return Plan(device, entries, tuple(map(self._exit, region.outputs)))
+        inputs = tuple(self._input(port, device) for port in region.inputs)
+        return Plan(device, inputs, tuple(map(self._output, region.outputs)), self._direction)
 
-    def for_backward(self) -> dict[str, Entry]:
+    def for_backward(self) -> dict[str, InputPlan]:
         """How each value that this forward saves will reach the backward, by its wire."""
-        entries = {node.name: self._by_memory(memory_of(node)) for node in self._kept}
-        return {wire: _SAVED if entry.static else entry for wire, entry in entries.items()}
+        plans = {node.name: self._by_memory(memory_of(node)) for node in self._kept}
+        return {wire: _SAVED if plan.static else plan for wire, plan in plans.items()}
 
-    def _entry(self, port: Port, device: torch.device) -> Entry:
+    def _input(self, port: Port, device: torch.device) -> InputPlan:
         if not port.is_tensor or (port.device != device and not port.shape):
-            return Entry(Way.NUMBER, "a number: each value has a capture of its own")
+            return InputPlan(InputMode.NUMBER, "a number: each value has a capture of its own")
         assert port.node is not None
         return self._by_name(port.name) or self._by_memory(memory_of(port.node))
 
-    def _by_name(self, name: str) -> Entry | None:
+    def _by_name(self, name: str) -> InputPlan | None:
         """The user's choice. Of two names that both match, the longer is the more exact."""
         static, copied = (
             max((len(pattern) for pattern in patterns if is_named(name, [pattern])), default=0)
             for patterns in (self._static, self._copied)
         )
         if copied > static:
-            return Entry(Way.COPIED, "named in copied=")
+            return InputPlan(InputMode.COPIED, "named in copied=")
         return NAMED_STATIC if static else None
 
-    def _by_memory(self, node: Node) -> Entry:
+    def _by_memory(self, node: Node) -> InputPlan:
         if maker := self._home.get(node):
             if not maker.data[VERDICT]["captured"]:
                 return _FROM_PLAIN
             if node in self._returned:
-                return Entry(Way.COPIED, "also a result, so the caller owns it")
-            return Entry(Way.LINKED, f"an output of the capture of {maker.name}")
+                return ALSO_A_RESULT
+            return InputPlan(InputMode.LINKED, f"an output of the capture of {maker.name}")
         if chosen := self._by_name(node.meta.get(NAME, node.name)):
             return chosen
         match node.meta.get(ORIGIN, Origin.ARGUMENT):
             case Origin.PARAMETER | Origin.BUFFER as origin:
-                return Entry(Way.RESIDENT, f"a {origin}")
+                return InputPlan(InputMode.RESIDENT, f"a {origin}")
             case Origin.SAVED:
                 return self._saved.get(node.name, _SAVED)
             case Origin.GRADIENT:
-                return Entry(Way.COPIED, "a gradient, which autograd makes anew on each call")
+                return InputPlan(
+                    InputMode.COPIED, "a gradient, which autograd makes anew on each call"
+                )
         if node in self._written:
-            return Entry(Way.RESIDENT, "an argument that the graph updates in place")
+            return InputPlan(InputMode.RESIDENT, "an argument that the graph updates in place")
         if _container(node) in self._state:
-            return Entry(Way.RESIDENT, f"part of {_container(node)}, which the graph updates")
-        return Entry(Way.COPIED, "an argument, which may be another tensor on each call")
+            return InputPlan(
+                InputMode.RESIDENT, f"part of {_container(node)}, which the graph updates"
+            )
+        return InputPlan(InputMode.COPIED, "an argument, which may be another tensor on each call")
 
-    def _exit(self, port: Port) -> Exit:
+    def _output(self, port: Port) -> OutputMode:
         assert port.node is not None
         memory = memory_of(port.node)
         if memory not in self._returned:
-            return Exit.LEND
-        return Exit.VIEW if self._views and memory not in self._kept_memory else Exit.COPY
+            return OutputMode.LEND
+        return (
+            OutputMode.VIEW
+            if self._views and memory not in self._kept_memory
+            else OutputMode.RESULT
+        )
 
 
 def _container(node: Node) -> str | None:

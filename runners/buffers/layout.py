@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,6 +15,11 @@ from torchquilt._compat import capture as private
 
 #: The address of a tensor's first element.
 address: Callable[[Tensor], int] = Tensor.data_ptr
+#: The dtypes that torch's fused copy takes on every device. It refuses uint64, for one.
+_FUSED_COPY = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.complex64, torch.complex128),
+}
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -75,10 +80,56 @@ def start_of(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
+def storage_at(start: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage over these addresses. It does not own them, so it keeps nothing alive."""
+    storage: torch.UntypedStorage = private.storage_from_pointer(start, device, size)
+    return storage
+
+
+def frozen(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """``tensors`` as bare addresses, which is all that a recording knows of them.
+
+    Those that share memory share a storage. They are valid only while someone else owns it.
+    """
+    found = {
+        i: t.new_empty_strided(t.shape, t.stride()) for i, t in enumerate(tensors) if not t.numel()
+    }
+    for cluster in Spans(enumerate(tensors)).clusters():
+        members = [tensors[i] for i in cluster]
+        widest = max(member.element_size() for member in members)
+        start = address(members[0]) - min(start_of(members[0]), address(members[0]) % widest)
+        size = max(address(member) + extent(member) for member in members) - start
+        storage = storage_at(start, size, members[0].device)
+        for i, member in zip(cluster, members, strict=True):
+            found[i] = Layout.of(member).on(storage, address(member) - start)
+    return [found[i] for i in range(len(tensors))]
+
+
 def alias(tensor: Tensor, storage: torch.UntypedStorage | None = None) -> Tensor:
     """``tensor`` without its history or version, on its own storage or at its place in another."""
     storage = tensor.untyped_storage() if storage is None else storage
     return Layout.of(tensor).on(storage, start_of(tensor))
+
+
+def related(
+    storage: torch.UntypedStorage, tensors: Collection[Tensor], shift: int = 0
+) -> list[Tensor]:
+    """``tensors`` in another storage. They share a version, so autograd sees a write to any."""
+    first, *others = tensors
+    base = Layout.of(first).on(storage, start_of(first) + shift)
+    distances = (start_of(other) - start_of(first) for other in others)
+    views = (
+        view_of(base, Layout.of(other), at) for other, at in zip(others, distances, strict=True)
+    )
+    return [base, *map(Tensor.detach, views)]
+
+
+def view_of(base: Tensor, layout: Layout, shift: int) -> Tensor:
+    """The tensor that starts ``shift`` bytes after ``base``, as a view of it if torch allows."""
+    if layout.dtype is base.dtype and (layout.conj, layout.neg) == (base.is_conj(), base.is_neg()):
+        offset = base.storage_offset() + shift // layout.dtype.itemsize
+        return base.as_strided(layout.shape, layout.strides, offset)
+    return layout.on(base.untyped_storage(), start_of(base) + shift)
 
 
 class Spans:
@@ -111,11 +162,26 @@ class Spans:
         return groups
 
 
-def by_dtype(tensors: Iterable[tuple[int, Tensor]]) -> list[tuple[list[int], list[Tensor]]]:
-    """Numbered tensors in batches that one fused copy can take."""
-    batches: dict[Any, tuple[list[int], list[Tensor]]] = {}
-    for number, tensor in tensors:
-        numbers, members = batches.setdefault((tensor.dtype, tensor.device), ([], []))
-        numbers.append(number)
-        members.append(tensor)
-    return list(batches.values())
+class Batch(NamedTuple):
+    """Tensors of one dtype, with their positions, and a function that copies them in one call."""
+
+    positions: list[int]
+    tensors: list[Tensor]
+    #: Takes the targets, then the sources.
+    copy: Callable[[Sequence[Tensor], Sequence[Tensor]], object]
+
+
+def batches(tensors: Iterable[tuple[int, Tensor]]) -> list[Batch]:
+    """Numbered tensors, grouped for copying."""
+    found: dict[torch.dtype, Batch] = {}
+    for position, tensor in tensors:
+        copy = private.foreach_copy_ if tensor.dtype in _FUSED_COPY else _copy_each
+        batch = found.setdefault(tensor.dtype, Batch([], [], copy))
+        batch.positions.append(position)
+        batch.tensors.append(tensor)
+    return list(found.values())
+
+
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)

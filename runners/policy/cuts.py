@@ -9,7 +9,7 @@ from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import source_of
-from torchquilt.runners.verdicts import Verdicts, launches
+from torchquilt.runners.policy.verdicts import Verdicts, launches
 
 #: The key of ``region.data`` that holds a region's verdict.
 VERDICT = "capture"

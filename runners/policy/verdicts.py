@@ -97,8 +97,6 @@ def _why_not_op(op: Any, node: Node) -> str | None:
         return "draws from a generator of its own"
     if node.kwargs.get("pin_memory"):
         return "pins host memory"
-    if "efficient_attention" in name and _argument(op, node, "dropout_p"):
-        return "with dropout keeps its seed in another place when it is captured"
     return None
 
 
@@ -108,11 +106,6 @@ def _has_known_shape(name: str, node: Node) -> bool:
     indices = [tensor for index in node.all_input_nodes[1:] for tensor in tensors_of(index)]
     masked = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
     return name == "index" and not masked and not depends_on_data(node)
-
-
-def _argument(op: Any, node: Node, name: str) -> Any:
-    names = [argument.name for argument in op._schema.arguments]
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
 
 
 def devices_of(node: Node) -> set[torch.device]:

@@ -1,0 +1,98 @@
+"""Outputs that lie in a pool while someone else uses them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from operator import call
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchquilt.runners.buffers.layout import related
+from torchquilt.runners.buffers.memory import Lendable, PoolMemory
+
+
+class Loan:
+    """Some outputs of one region. Nothing may overwrite them until they are back."""
+
+    def __init__(self, region: str, is_result: bool) -> None:
+        #: The name of the region that made them.
+        self.region = region
+        #: Whether the caller has them. Otherwise a later region or the backward does.
+        self.is_result = is_result
+        #: Whether a recording that is made now would keep out of their memory.
+        self.pinned = True
+        #: The streams on which the borrower may have queued work on them.
+        self.queues: set[Any] = set()
+
+    def held(self) -> list[int]:
+        """The positions of the outputs that have not come back."""
+        raise NotImplementedError
+
+    def is_open(self) -> bool:
+        """Whether any of them has not come back."""
+        return bool(self.held())
+
+
+class PlainLoan(Loan):
+    """The outputs of one uncaptured run. They come back by being freed."""
+
+    def __init__(self, region: str, is_result: bool, outputs: Mapping[int, Tensor]) -> None:
+        super().__init__(region, is_result)
+        self._storages = {i: weakref.ref(each.untyped_storage()) for i, each in outputs.items()}
+
+    def held(self) -> list[int]:
+        return [i for i, storage in self._storages.items() if storage() is not None]
+
+
+class ReplayLoan(Loan):
+    """Outputs that each replay of one capture lends."""
+
+    def __init__(
+        self,
+        region: str,
+        is_result: bool,
+        groups: Sequence[tuple[Lendable, dict[int, Tensor]]],
+        memory: PoolMemory,
+    ) -> None:
+        super().__init__(region, is_result)
+        # The recording's own tensors are kept, so that its release changes no count of uses.
+        self._groups, self._memory = groups, memory
+        self.positions = [i for _, outputs in groups for i in outputs]
+        self.tensors = [
+            t for (front, _), outputs in groups for t in related(front, outputs.values())
+        ]
+        self.storage_ids = [lendable.front._cdata for lendable, _ in groups]
+        #: Tensors that are kept until the next look, so that autograd copies them into ``.grad``.
+        self.shielded: list[Tensor] = []
+        self._probes_by_group = [memory.probes(lendable.front, is_result) for lendable, _ in groups]
+        self._probes = [probe for each in self._probes_by_group for probe in each]
+        memory.note_readers([lendable.front for lendable, _ in groups], self.queues)
+        self._idle: list[object] = []
+
+    def note_idle(self) -> None:
+        """Take the present state for that of a loan which is back."""
+        self._idle = list(map(call, self._probes))
+
+    def is_open(self) -> bool:
+        self.shielded = []
+        return list(map(call, self._probes)) != self._idle
+
+    def held(self) -> list[int]:
+        idle = iter(self._idle)
+        groups = zip(self._groups, self._probes_by_group, strict=True)
+        changed = (
+            (outputs, [p() != next(idle) for p in probes]) for (_, outputs), probes in groups
+        )
+        return [i for outputs, changes in changed if any(changes) for i in outputs]
+
+    def blocks(self) -> list[torch.UntypedStorage]:
+        """What was allocated for them, in the order of ``storage_ids``."""
+        return [lendable.block for lendable, _ in self._groups]
+
+    def unpin(self) -> None:
+        """Let later recordings use the memory. The loan must be back."""
+        unpinned = [self._memory.unpin(block) for block in self.blocks()]
+        self.pinned = not any(unpinned)

@@ -1,0 +1,5 @@
+"""The CUDA driver."""
+
+from torchquilt.runners.cuda.driver import CudaDriver
+
+__all__ = ["CudaDriver"]

@@ -1,0 +1,136 @@
+"""A private pool of torch's caching allocator, as memory that captures share."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchquilt._compat import capture as private
+from torchquilt.runners.buffers.memory import Lendable, PoolMemory
+from torchquilt.runners.cuda.graphs import Graphs, fit_for_a_pool
+from torchquilt.runners.cuda.streams import READERS, RecordStreamListener, on_side_stream
+
+#: A smaller pool is not worth the bookkeeping of running uncaptured work in it.
+_WORTH_BORROWING = 1 << 25
+#: By default captures take at most this part of the memory that the program has never needed,
+#: but may always take this part of the device.
+_OF_SPARE, _OF_DEVICE = 0.75, 0.01
+
+
+class CudaPool(PoolMemory):
+    """Unpinning frees a block in the allocator's books, and leaves its storage pointing there."""
+
+    lends_results = reuses_inputs = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.handle = torch.cuda.graph_pool_handle()
+        # A pool dies with its last graph, and its handle may not be used again after that.
+        self._anchor = Graphs(device, self.handle)
+        self._anchor.capture_nothing()
+        self._listener = RecordStreamListener.shared()
+        self._segments: list[dict[str, Any]] | None = None
+        _POOLS.add(self)
+
+    def note_change(self) -> None:
+        """Something has been allocated here."""
+        self._segments = None
+
+    def _snapshot(self) -> list[dict[str, Any]]:
+        if self._segments is None:
+            self._segments = torch.cuda.memory_snapshot(self.handle, include_traces=False)
+        return self._segments
+
+    def reserved(self) -> int:
+        return sum(segment["total_size"] for segment in self._snapshot())
+
+    def _owns(self, block: UntypedStorage) -> bool:
+        """Whether ``block`` was allocated here, and is not a constant or an op's own memory."""
+        start = block.data_ptr()
+        inside = any(0 <= start - s["address"] < s["total_size"] for s in self._snapshot())
+        return inside and private.has_standard_deleter(block._cdata)
+
+    @contextlib.contextmanager
+    def _allocating(self) -> Iterator[None]:
+        private.begin_allocate_to_pool(self.device.index, self.handle)
+        try:
+            yield
+        finally:
+            private.end_allocate_to_pool(self.device.index, self.handle)
+            private.release_pool(self.device.index, self.handle)
+            self.note_change()
+
+    def take(self, sizes: Sequence[int]) -> list[UntypedStorage]:
+        with on_side_stream(self.device), self._allocating():
+            return super().take(sizes)
+
+    def unpin(self, block: UntypedStorage) -> bool:
+        if self._owns(block):
+            private.free_and_remove_deleter(block._cdata)
+            vars(block)["torchquilt_pool"] = self  # it owns nothing now, and this keeps its memory
+        return True
+
+    def lendable(self, block: UntypedStorage) -> Lendable | None:
+        if not self._owns(block):
+            return None
+        vars(block)["_share_cuda_"] = partial(_share, weakref.ref(block))
+        return Lendable(block, block)
+
+    def probes(self, front: UntypedStorage, is_result: bool) -> list[Callable[[], object]]:
+        found = super().probes(front, is_result)
+        # The caller may hold the storage with no tensor, or may have given it other memory.
+        return [*found, partial(sys.getrefcount, front), front.data_ptr] if is_result else found
+
+    def note_readers(self, fronts: Sequence[UntypedStorage], queues: set[Any]) -> None:
+        for front in fronts:
+            setattr(front, READERS, queues)
+
+    def is_worth_borrowing(self) -> bool:
+        return self.reserved() >= _WORTH_BORROWING
+
+    def borrow(self, work: Callable[[], Sequence[Any]]) -> tuple[Sequence[Any], bool]:
+        before = self._allocated()
+        with fit_for_a_pool(self.device), self._allocating():
+            results = work()
+        returned = {t.untyped_storage().data_ptr() for t in results if type(t) is Tensor}
+        return results, self._allocated() <= before | returned
+
+    def _allocated(self) -> set[int]:
+        self.note_change()
+        blocks = (block for segment in self._snapshot() for block in segment["blocks"])
+        return {block["address"] for block in blocks if block["state"] == "active_allocated"}
+
+
+def _share(block: weakref.ref[UntypedStorage]) -> Any:
+    """Another process is given a lent storage. We cannot see it let go, so the loan never ends."""
+    storage = block()
+    assert storage is not None
+    _SHARED.append(storage)
+    return UntypedStorage._share_cuda_(storage)
+
+
+def spare_memory(device: torch.device, held: int) -> float:
+    """The default limit on a model's captures, of which ``held`` bytes exist."""
+    free, total = torch.cuda.mem_get_info(device)
+    others = sum(pool.reserved() for pool in list(_POOLS) if pool.device == device) - held
+    ours = free + torch.cuda.memory_reserved(device) - max(others, 0)
+    return max(_OF_SPARE * (ours - torch.cuda.max_memory_allocated(device)), _OF_DEVICE * total)
+
+
+def free_memory(device: torch.device) -> float:
+    """At least this much can be allocated outside the pools."""
+    pooled = sum(pool.reserved() for pool in list(_POOLS) if pool.device == device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - pooled
+    free: int = torch.cuda.mem_get_info(device)[0]
+    return free + max(cached, 0)
+
+
+_POOLS: weakref.WeakSet[CudaPool] = weakref.WeakSet()
+_SHARED: list[UntypedStorage] = []

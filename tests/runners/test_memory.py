@@ -1,0 +1,272 @@
+"""How much memory captures hold, and that sharing it never changes a value."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torchquilt as tq
+from tests import simulated_gpu
+from tests.runners.twins import Twins, gradients, mlp, run
+from torchquilt.regions import region
+
+GIB = 2**30
+
+
+def held(runner):
+    return sum(capture.bytes for capture in runner.cache.values())
+
+
+def stack(width, device, layers=4):
+    with torch.device(device):
+        return nn.Sequential(
+            *(m for _ in range(layers) for m in (nn.Linear(width, width), nn.Tanh()))
+        )
+
+
+def train(model, rows, width, device):
+    model(torch.empty(rows, width, device=device)).sum().backward()
+    model.zero_grad()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_shapes_share_their_memory(device, training):
+    twins, totals = Twins(stack(512, device), dynamic=True), []
+    for rows in range(1000, 1008):
+        for _ in range(3):
+            with torch.set_grad_enabled(training):
+                outs = twins.both(torch.randn(rows, 512, device=device))
+            assert_close(*outs)
+            for out in outs if training else ():
+                out.square().mean().backward()
+            twins.assert_same_gradients()
+            del outs
+            out = None
+            for model in twins.each():
+                model.zero_grad()
+        totals.append(held(twins.runner))
+    assert len(twins.runner.cache) == 8 * (1 + training) and not twins.stats.fallbacks
+    assert totals[-1] <= 1.25 * totals[0]
+
+
+@pytest.mark.cuda
+def test_the_captures_bytes_add_up_to_the_allocators():
+    def in_pools():
+        gc.collect()
+        torch.cuda.empty_cache()
+        segments = torch.cuda.memory_snapshot()
+        return sum(s["total_size"] for s in segments if tuple(s["segment_pool_id"]) != (0, 0))
+
+    before, runner = in_pools(), tq.CUDAGraphRunner(max_captures=5)
+    fast = tq.compile(stack(256, "cuda"), [runner], dynamic=True)
+    for rows in (100, 3000, 50, 9000):
+        for _ in range(3):
+            train(fast, rows, 256, "cuda")
+        assert held(runner) == in_pools() - before > 0
+        assert all(capture.bytes >= 0 for capture in runner.cache.values())
+    runner.clear()
+    assert in_pools() == before
+
+
+@torch.no_grad()
+def test_max_bytes_bounds_the_captures_and_warns_once(device):
+    twins = Twins(stack(256, device), dynamic=True, max_bytes=64 << 20)
+    with pytest.warns(tq.QuiltWarning, match="max_bytes=67,108,864") as caught:
+        for rows in (64, 4000, 64, 4000, 40_000, 64) * 2:
+            twins.agree(torch.randn(rows, 256, device=device))
+            assert held(twins.runner) <= 64 << 20
+    assert len(caught) == 1
+    replays = twins.stats.replays
+    twins.agree(torch.randn(64, 256, device=device))
+    assert twins.stats.replays == replays + 1
+
+
+@pytest.mark.parametrize("bad", [0, -1, 1e9, "2GB", True])
+def test_max_bytes_is_a_whole_number(bad):
+    with pytest.raises(tq.QuiltError, match="max_bytes= must be"):
+        tq.CUDAGraphRunner(max_bytes=bad)
+
+
+@torch.no_grad()
+def test_more_regions_than_max_captures_do_not_thrash(device):
+    def many(x):
+        for _ in range(8):
+            x = torch.linalg.inv(x.sin() * 0.1 + torch.eye(4, device=x.device))
+        return x
+
+    twins = Twins(many, max_captures=5)
+    with pytest.warns(tq.QuiltWarning, match="regions to capture, and max_captures is 5") as caught:
+        run(twins, 20, 4, device)
+    assert (twins.stats.captures, twins.stats.replays, len(caught)) == (5, 5 * 19, 1)
+
+
+def peak(call):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("width", "batches"), [(8192, [64 * k for k in range(2, 10)]), (1024, [2**18])], ids=str
+)
+def test_training_reserves_little_more_than_eager(width, batches):
+    def loop(model):
+        for rows in batches * 4:
+            train(model, rows, width, "cuda")
+
+    with simulated_gpu.without_values():
+        model = stack(width, "cuda", 8)
+        fast = tq.compile(model, [tq.CUDAGraphRunner(strict=True)], dynamic=True)
+        eager, ours = peak(lambda: loop(model)), peak(lambda: loop(fast))
+    assert fast.stats.replays == 6 * len(batches)
+    assert ours < 1.3 * eager
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("max_bytes", [None, 100 * GIB])
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+def test_what_fits_in_eager_fits(max_bytes):
+    def loop(model):
+        for rows in (2**16, 2**16, 2**16, 2**18, 2**18, 2**18, 2**18):
+            train(model, rows, 1024, "cuda")
+
+    with simulated_gpu.without_values():
+        model = stack(1024, "cuda", 8)
+        fast = tq.compile(model, [tq.CUDAGraphRunner(max_bytes=max_bytes)], dynamic=True)
+        with simulated_gpu.memory_limit(int(1.02 * peak(lambda: loop(model)))):
+            peak(lambda: loop(fast))
+    assert fast.stats.replays >= 4
+
+
+KEEPERS = {
+    "the tensor": lambda out: lambda: out,
+    "a view": lambda out: out[1:].clone,
+    "its storage": lambda out: torch.empty(0, device=out.device).set_(out.untyped_storage()).clone,
+    "the bare storage": lambda out: (lambda s: lambda: out_of(s))(out.untyped_storage()),
+    "a resized tensor": lambda out: out.resize_(4096)[:12].clone,
+}
+
+
+def out_of(storage):
+    return torch.empty(0, device=storage.device).set_(storage).clone()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("how", KEEPERS)
+@pytest.mark.parametrize("shapes", [(3,), (5, 3)], ids=str)
+@torch.no_grad()
+def test_a_lent_result_that_is_kept_after_all_keeps_its_value(how, shapes):
+    twins = Twins(mlp("cuda"), dynamic=True)
+    for rows in shapes[::-1] * 3:
+        twins.agree(torch.randn(rows, 4, device="cuda"))
+    copied_in = [capture.copied_bytes for capture in twins.runner.cache.values()]
+    assert copied_in == [rows * 4 * 4 for rows in shapes[::-1]]
+    read = KEEPERS[how](twins.fast(torch.randn(3, 4, device="cuda")))
+    value, replays = read().clone(), twins.stats.replays
+    for rows in shapes * 3:
+        twins.agree(torch.randn(rows, 4, device="cuda"))
+    assert twins.stats.replays == replays + 3 * len(shapes)
+    twins.runner.clear()
+    torch.cuda.empty_cache()
+    assert_close(read(), value)
+
+
+LOOPS = {
+    "zero_grad first": "zfb",
+    "zero_grad after the forward": "fzb",
+    "gradients kept as zeros": "kfb",
+    "accumulation": "zfbfbfb",
+    "evaluation between steps": "zfbe",
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("after", ["", "zfb" * 3], ids=["from the start", "after another loop"])
+def test_gradients_are_not_copied_out_in_any_usual_loop(loop, after):
+    twins = Twins(stack(4, "cuda"), strict=True)
+
+    def do(actions):
+        for action in actions:
+            if action in "zk":
+                for model in twins.each():
+                    model.zero_grad(set_to_none=action == "z")
+            elif action == "e":
+                with torch.no_grad():
+                    twins.agree(torch.randn(3, 4, device="cuda"))
+            elif action == "f":
+                losses = [
+                    out.square().sum() for out in twins.both(torch.randn(3, 4, device="cuda"))
+                ]
+            else:
+                torch.autograd.backward(losses)
+            twins.assert_same_gradients()
+
+    do(after + LOOPS[loop] * 4)
+    captures, replays = twins.stats.captures, twins.stats.replays
+    do(LOOPS[loop] * 2)
+    assert twins.stats.captures == captures
+    assert twins.stats.replays == replays + 2 * sum(map(LOOPS[loop].count, "fbe"))
+    backwards = [c for c in twins.runner.cache.values() if "bwd" in c.region.name]
+    assert [capture.outputs.copied_bytes for capture in backwards] == [0]
+    assert all(gradient is not None for gradient in gradients(twins.model))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("reader", ["a second backward", "a hook"])
+def test_saved_activations_are_reused_only_when_nothing_else_reads_them(monkeypatch, reader):
+    monkeypatch.setattr(region, "_WORTH_FREEING", 0)
+    twins, kept = Twins(stack(32, "cuda"), strict=True), []
+
+    def step(again=False):
+        for model in twins.each():
+            model.zero_grad()
+        for out in twins.both(torch.randn(32, 32, device="cuda")):
+            for retain in [True] * again + [False]:
+                out.square().sum().backward(retain_graph=retain)
+        twins.assert_same_gradients()
+
+    for _ in range(3):
+        step()
+    assert [capture.overwrites_saved for capture in twins.runner.cache.values()] == [False, True]
+    for _ in range(3):
+        if reader == "a hook":
+            keep = lambda t: (kept.append((t.detach(), t.clone())), t.detach())[1]  # noqa: E731
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+                step()
+            assert_close(*zip(*kept, strict=True))
+            kept.clear()
+        else:
+            step(again=True)
+    assert twins.stats.replays >= 10
+
+
+def test_writing_to_a_result_that_the_backward_needs_raises_as_in_eager(device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sigmoid()).to(device)
+    fast, x = tq.compile(model, [tq.CUDAGraphRunner()]), torch.ones(2, device=device)
+    for _ in range(3):
+        fast(x).sum().backward()
+    for each in (model, fast):
+        with pytest.raises(RuntimeError, match="inplace"):
+            each(x).mul_(2).sum().backward()
+    assert fast.stats.replays == 5
+
+
+@torch.no_grad()
+def test_a_new_weight_at_a_freed_weights_address_is_read():
+    model, x = nn.Linear(64, 64, bias=False), torch.ones(1, 64)
+    block = torch.zeros(64, 64)
+    at_block = lambda: torch.from_numpy(block.numpy())  # noqa: E731
+    model.weight = nn.Parameter(at_block())
+    fast = tq.compile(model, [tq.CUDAGraphRunner()])
+    for _ in range(3):
+        fast(x)
+    model.share_memory()
+    model.weight = nn.Parameter(at_block().fill_(2.0))
+    assert_close(fast(x), model(x))
+    assert (fast.stats.captures, fast.stats.replays) == (1, 3)
