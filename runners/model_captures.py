@@ -190,7 +190,7 @@ class ModelCaptures(Observer):
             self.gradients_outlive_forward = any(each.holds_gradients() for each in lendings)
         for slot in (slot for slot in blocked if slot in self.cache.slots):
             pool = slot.capture.pool
-            kept = [loan for loan in pool.open_loans(slot.capture.spared) if loan.is_result]
+            kept = [loan for loan in pool.loans.still_out(slot.capture.spared) if loan.is_result]
             were_apart = self.gradients_outlive_forward
             for loan in kept:
                 lender = self.replayers[loan.region]

@@ -92,7 +92,7 @@ class RegionReplayer:
         if isinstance(slot, Uncaptured):
             return slot
         capture = slot.capture
-        inputs, outputs, pool = capture.inputs, capture.outputs, capture.pool
+        inputs, outputs, loans = capture.inputs, capture.outputs, capture.pool.loans
         if inputs.entangled(args):
             return _ENTANGLED
         expected = run_on_copies(self, args) if self.model.runner.check else None
@@ -102,11 +102,11 @@ class RegionReplayer:
             self._shown = slot
             self.model.show(self, slot)
 
-        pool.take_turn()
+        loans.take_turn()
         inputs.copy_in(args)
         capture.recording.replay()
         inputs.copy_back(args)
-        pool.lend(outputs.loans)
+        loans.lend(outputs.loans)
         results = outputs.hand_out(args)
 
         slot.used = self._cache.clock
@@ -122,7 +122,7 @@ class RegionReplayer:
         try:
             for slot in self.slots_by_key.get(self.keys.of(args), ()):
                 capture = slot.capture
-                if self.fits(slot, args) and not capture.pool.open_loans(capture.spared):
+                if self.fits(slot, args) and not capture.pool.loans.still_out(capture.spared):
                     return slot
         except (TypeError, AttributeError):
             self.keys.refuse_misfits(args)

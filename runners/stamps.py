@@ -33,22 +33,25 @@ class Objects(NamedTuple):
 
 
 class Stamp(Generic[Subject]):
-    """The state in which a check last passed."""
+    """The state in which a check last passed.
+
+    A caller in a hurry may test ``stamp.read(subject) == stamp.passed`` before calling ``passes``.
+    """
 
     def __init__(self, read: Callable[[Subject], bytes | None] | None) -> None:
-        self._read = read or (lambda _: None)
-        self._passed = b"never"
+        self.read = read or (lambda _: None)
+        self.passed = b"never"
 
     def passes(self, check: Callable[[Subject], bool], subject: Subject) -> bool:
         """``check(subject)``. The check may depend on nothing but what is stamped."""
-        state = self._read(subject)
-        if state == self._passed:
+        state = self.read(subject)
+        if state == self.passed:
             return True
         if not check(subject):
             return False
         # Another thread, or the check itself, may have changed it meanwhile.
-        if state is not None and state == self._read(subject):
-            self._passed = state
+        if state is not None and state == self.read(subject):
+            self.passed = state
         return True
 
 

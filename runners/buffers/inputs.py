@@ -116,7 +116,8 @@ class Inputs:
 
     def unmoved(self, args: Sequence[Any]) -> bool:
         """Whether every input that is used in place is where, and as, it was recorded."""
-        return self._stamp.passes(self._are_unmoved, self._pick_static(args))
+        stamp, tensors = self._stamp, self._pick_static(args)
+        return stamp.read(tensors) == stamp.passed or stamp.passes(self._are_unmoved, tensors)
 
     def _are_unmoved(self, tensors: Sequence[Tensor]) -> bool:
         return _places(tensors) == self._places

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import call
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchquilt.runners.buffers.layout import related
 from torchquilt.runners.buffers.memory import Lendable, PoolMemory
+from torchquilt.runners.driver import GraphDriver
 
 
 class Loan:
@@ -96,3 +97,35 @@ class ReplayLoan(Loan):
         """Let later recordings use the memory. The loan must be back."""
         unpinned = [self._memory.unpin(block) for block in self.blocks()]
         self.pinned = not any(unpinned)
+
+
+class Ledger:
+    """The loans that are out on one pool, and the stream that used it last."""
+
+    def __init__(self, driver: GraphDriver, device: torch.device) -> None:
+        self._driver, self._device = driver, device
+        self._has_queues = type(driver).follow is not GraphDriver.follow
+        self._queue: Any = None
+        self._out: set[Loan] = set()
+
+    def take_turn(self) -> None:
+        """Queue the caller's next work behind the last use of the pool."""
+        if self._has_queues:
+            self._queue = self._driver.follow(self._device, self._queue)
+
+    def lend(self, loans: Sequence[Loan]) -> None:
+        """Note that the latest work has filled these."""
+        for loan in loans:
+            loan.queues.add(self._queue)
+            self._out.add(loan)
+
+    def still_out(self, besides: Collection[Loan] = ()) -> set[Loan]:
+        """The loans that have not come back, of those not among ``besides``."""
+        found = self._out.difference(besides)
+        for loan in [loan for loan in found if not loan.is_open()]:
+            found.remove(loan)
+            self._out.remove(loan)
+            # The borrower has let go, but what it queued may not have run yet.
+            while self._has_queues and loan.queues:
+                self._driver.follow(self._device, loan.queues.pop())
+        return found

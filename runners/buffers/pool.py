@@ -1,13 +1,13 @@
-"""Memory that captures share, and the loans that are out on it."""
+"""Memory that captures share."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
 from torchquilt.runners.buffers.layout import storage_id
-from torchquilt.runners.buffers.loans import Loan, ReplayLoan
+from torchquilt.runners.buffers.loans import Ledger, Loan, ReplayLoan
 from torchquilt.runners.buffers.memory import PoolMemory
 from torchquilt.runners.driver import GraphDriver
 
@@ -23,41 +23,17 @@ class Pool:
         self.driver, self.device = driver, device
         self.handle = driver.new_pool(device)
         self.memory = self.handle if isinstance(self.handle, PoolMemory) else PoolMemory(device)
-        #: The stream of its last use.
-        self.queue: Any = None
-        #: The loans that may still be out.
-        self.loans: set[Loan] = set()
+        self.loans = Ledger(driver, device)
         self._pinned: list[ReplayLoan] = []
-
-    def take_turn(self) -> None:
-        """Queue the caller's next work behind the last use of this pool."""
-        self.queue = self.driver.follow(self.device, self.queue)
-
-    def lend(self, loans: Sequence[ReplayLoan]) -> None:
-        """Note that a replay has just filled these."""
-        for loan in loans:
-            loan.queues.add(self.queue)
-            self.loans.add(loan)
-
-    def open_loans(self, besides: Collection[Loan] = ()) -> set[Loan]:
-        """The loans that are still out, of those not among ``besides``."""
-        found = self.loans.difference(besides)
-        for loan in [loan for loan in found if not loan.is_open()]:
-            found.remove(loan)
-            self.loans.remove(loan)
-            # The borrower has let go, but what it queued may not have run yet.
-            while loan.queues:
-                self.driver.follow(self.device, loan.queues.pop())
-        return found
 
     def can_record(self) -> bool:
         """Whether a recording that is made now would keep out of every loan that is out."""
-        return all(loan.pinned for loan in self.open_loans())
+        return all(loan.pinned for loan in self.loans.still_out())
 
     def make_way(self) -> frozenset[Loan]:
         """Get ready for new work. Returns the loans that it will keep out of."""
-        self.take_turn()
-        spared = frozenset(self.open_loans())
+        self.loans.take_turn()
+        spared = frozenset(self.loans.still_out())
         for loan in self._pinned:
             if loan not in spared:
                 loan.unpin()
@@ -98,6 +74,5 @@ class Pool:
             self.memory.note_readers(
                 [results[i].untyped_storage() for i in loan.held()], loan.queues
             )
-            loan.queues.add(self.queue)
-            self.loans.add(loan)
+        self.loans.lend(loans)
         return results, is_clean

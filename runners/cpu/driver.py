@@ -43,7 +43,11 @@ class CpuRecording(Recording):
         self._bind()
 
     def replay(self) -> None:
-        (self._launches or self._bind()).run()
+        launches = self._launches or self._bind()
+        if launches.guard is None:
+            return _call_each(launches.calls)
+        with launches.guard(), cpu.DisableAutocast():
+            _call_each(launches.calls)
 
     def release(self) -> None:
         if self._pool is not None:
@@ -62,6 +66,13 @@ class CpuRecording(Recording):
                 self.steps, self._pool.enter(self), self._library
             )
         return launches
+
+
+def _call_each(calls: Sequence[Callable[[], object]]) -> None:
+    torch.get_num_threads()  # as in ``kernel.launch``
+    for call in calls:
+        if type(message := call()) is bytes:
+            raise RuntimeError(message.decode(errors="replace"))
 
 
 class CpuDriver(GraphDriver):

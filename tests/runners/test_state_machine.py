@@ -15,7 +15,7 @@ from tests.runners.twins import Twins
 from torchquilt.regions import region
 from torchquilt.runners.buffers import outputs
 from torchquilt.runners.buffers.inputs import Inputs
-from torchquilt.runners.buffers.pool import Pool
+from torchquilt.runners.buffers.loans import Ledger
 from torchquilt.runners.cuda import memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
@@ -175,7 +175,7 @@ def test_the_twins_agree_when_pools_are_borrowed_and_evicted(monkeypatch, limits
     [
         (Inputs, "unmoved", lambda self, args: True),
         (outputs, "_copies", lambda batch: [tensor.detach() for tensor in batch.tensors]),
-        (Pool, "open_loans", lambda self, besides=(): set()),
+        (Ledger, "still_out", lambda self, besides=(): set()),
     ],
     ids=["address check", "output copy", "check for saved activations"],
 )
