@@ -62,6 +62,12 @@ OUTLINE float softmax(float *scores, const float *mask, float scale, Int seen, I
     return most + logf(sum);
 }
 
+static int has_nan(const float *row, Int n) {
+    int found = 0;
+    for (Int j = 0; j < n; j++) found |= row[j] != row[j];
+    return found;
+}
+
 static const char *attend_items(const void *task, Int first, Int last) {
     const Attention *t = task;
     Int blocks = CEIL(t->queries, QUERIES), padded = CEIL(t->keys, 16) * 16;
@@ -92,6 +98,12 @@ static const char *attend_items(const void *task, Int first, Int last) {
             .m = rows, .n = t->width, .k = keys,
         };
         multiply(&p, 0, p.n);
+        /* A later value that is not finite spoils the first row too, though its weight is zero. */
+        if (t->causal && rows > 1 && has_nan(p.c, p.n))
+            for (p.m = 1; rows--; i++, p.a += p.a_row, p.c += p.c_row) {
+                p.k = MIN(keys, i + 1);
+                multiply(&p, 0, p.n);
+            }
     }
     if (scores != small) free(scores);
     return 0;

@@ -92,6 +92,8 @@ class Operators:
     ) -> Tensor:
         """``torch.convolution``."""
         steps = (tuple(stride), tuple(padding), tuple(dilation))
+        if not transposed and _is_narrow(image.shape, weight.shape, *steps):
+            return _convolve_channels_first(image, weight, bias, steps, groups)
         kernel = None if transposed or groups != 1 else self._kernel("convolution", THIN + 1)
         if kernel and (plan := _plan_convolution(*map(_layout, (image, weight, bias)), *steps)):
             out = empty_strided(*plan[0])
@@ -203,6 +205,39 @@ def _plan_convolution(
         return None
     pairs = [n for pair in steps for n in (pair[0], pair[-1])]
     return out, [*image[0], *out[0][1:], *weight[0][2:], *pairs]
+
+
+@lru_cache(maxsize=256)
+def _is_narrow(image: Sequence[int], weight: Sequence[int], *steps: tuple[int, ...]) -> bool:
+    """Whether a window may see only padding, or takes no stride at all.
+
+    On some such shapes oneDNN crashes, or gives wrong sums, if the channels are last.
+    """
+    each_way = (step * (len(image) - 2) if len(step) == 1 else step for step in steps)
+    for size, taps, stride, padding, dilation in zip(image[2:], weight[2:], *each_way, strict=True):
+        reach = dilation * (taps - 1)
+        once = stride > 1 and size + 2 * padding - reach <= stride
+        if once or padding > reach or (padding and size < dilation):
+            return True
+    return False
+
+
+def _convolve_channels_first(
+    image: Tensor, weight: Tensor, bias: Tensor | None, steps: Any, groups: int
+) -> Tensor:
+    layout = _convolved(_layout(image), _layout(weight), steps, groups)
+    image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
+    result = torch.convolution(image, weight, bias, *steps, False, (0,), groups)
+    return empty_strided(*layout).copy_(result)
+
+
+@lru_cache(maxsize=256)
+def _convolved(image: Layout, weight: Layout, steps: Any, groups: int) -> Layout:
+    """The layout that compiled code expects of a convolution, found without running it."""
+    with core.disable_current_modes(), cpu.DisableAutocast(), core.FakeTensorMode():
+        given = [torch.empty_strided(*x[:2], dtype=x[2], device="cpu") for x in (image, weight)]
+        out = torch.convolution(given[0], given[1], None, *steps, False, (0,), groups)
+    return tuple(out.shape), out.stride(), out.dtype
 
 
 def _is_channels_last(layout: Layout) -> bool:

@@ -1,5 +1,6 @@
 """The native library's kernels against torch's in float64, for each instruction set."""
 
+import functools
 import random
 
 import pytest
@@ -10,7 +11,7 @@ from torchquilt.runners.cpu import dropout
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel
 from torchquilt.runners.cpu.library import library
-from torchquilt.runners.cpu.operators import Operators
+from torchquilt.runners.cpu.operators import Operators, _is_narrow
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 SETS = ["DEFAULT", "AVX2", "AVX512"]
@@ -157,6 +158,16 @@ def test_a_wholly_masked_row_gets_what_torch_gives_it(hidden):
     torch.testing.assert_close(got[0], flash(q, k, v, attn_mask=mask)[0], equal_nan=True)
 
 
+@pytest.mark.parametrize("later", [torch.nan, torch.inf])
+def test_causal_attention_keeps_later_values_out_of_earlier_rows(later):
+    q, k, v = torch.randn(3, 1, 2, 70, 8)
+    want = flash(q, k, v, is_causal=True)[0][:, :, :60]
+    v[:, :, 60:] = later
+    got = replayed(lambda *args: flash(*args, is_causal=True), q, k, v)[0]
+    torch.testing.assert_close(got[:, :, :60], want)
+    assert not got[:, :, 60:].isfinite().any()
+
+
 def test_channels_last_convolutions_are_right():
     rng = random.Random(0)
     for _ in range(60):
@@ -170,7 +181,10 @@ def test_channels_last_convolutions_are_right():
             "dilation": rng.choice([1, 1, (1, 2), 2]),
         }
         args = [image, weight, torch.randn(filters)][: rng.choice([2, 3])]
-        check(lambda *args, o=options: F.conv2d(*args, **o), *args, terms=weight[0].numel())
+        pairs = [(step, step) if isinstance(step, int) else step for step in options.values()]
+        ours = not _is_narrow(image.shape, weight.shape, *pairs)
+        convolve = functools.partial(F.conv2d, **options)
+        check(convolve, *args, terms=weight[0].numel(), native=ours)
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
