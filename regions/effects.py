@@ -10,6 +10,10 @@ from torch.fx import Graph, Node
 
 from torchquilt._compat import core
 
+aten = torch.ops.aten
+#: These take places in a storage, wherever in it their argument starts.
+BY_ADDRESS = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
+
 
 def is_op(target: Any) -> bool:
     """Whether ``target`` is one overload of a dispatcher op, with a schema and tags."""
@@ -50,7 +54,7 @@ def viewed_by(node: Node) -> Node | None:
         parent = node.all_input_nodes[0] if node.all_input_nodes else None
         return parent if parent is not None and viewed_by(parent) else None
     # The schema of _unsafe_view does not admit that it is one.
-    if node.target is torch.ops.aten._unsafe_view.default:
+    if node.target is aten._unsafe_view.default:
         return node.all_input_nodes[0]
     return next(iter(_annotated_arguments(node, writes=False) or written_by(node)), None)
 

@@ -1,14 +1,17 @@
 """Put a fresh ATen graph into the shape that cuts best."""
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Graph
 
 from torchquilt.regions.effects import dependencies
 
+aten = torch.ops.aten
 #: The keys of ``node.meta`` that say where in the model a node came from.
 PLACE = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def tidy(graph: Graph) -> None:
@@ -23,7 +26,30 @@ def tidy(graph: Graph) -> None:
         parent, *others = node.all_input_nodes
         if parent.op == "call_function" and not others:
             parent.append(node)
+    # These zeros have no memory, and a compiled region that reads them would crash.
+    for node in graph.find_nodes(op="call_function", target=aten._efficientzerotensor.default):
+        node.target = aten.zeros.default
+    _settle_group_norm_layouts(graph)
     _hoist_writes(graph)
+
+
+def _settle_group_norm_layouts(graph: Graph) -> None:
+    """Give one image with its channels last the usual strides before a group norm reads it.
+
+    The stride of a batch of one may not be the traced one, and that kernel tells layouts by it.
+    """
+    for target in aten.native_group_norm.default, aten.native_group_norm_backward.default:
+        for node in graph.find_nodes(op="call_function", target=target):
+            for image in node.all_input_nodes:
+                value: Any = image.meta.get("val")
+                layout = _CHANNELS_LAST.get(getattr(value, "ndim", 0))
+                if layout and str(value.shape[0]) == "1" and not value.is_contiguous():
+                    dense: dict[str, Any] = {"memory_format": layout}
+                    with graph.inserting_before(node):
+                        copy = graph.call_function(aten.clone.default, (image,), dense)
+                    copy.meta = {key: node.meta[key] for key in PLACE if key in node.meta}
+                    copy.meta["val"] = value.clone(**dense)
+                    node.replace_input_with(image, copy)
 
 
 def _hoist_writes(graph: Graph) -> None:
@@ -31,7 +57,7 @@ def _hoist_writes(graph: Graph) -> None:
 
     A compiler can update a key-value cache in place only if both are in one region.
     """
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     if not writes:
         return
     position: dict[torch.fx.Node, float] = {node: i for i, node in enumerate(graph.nodes)}

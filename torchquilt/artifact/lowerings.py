@@ -108,6 +108,7 @@ def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str
         "programs": stored,
         "autograd": [runtime.maker, encode.pickled(runtime.arguments), runtime.autocast],
         "aliasing": aliasing and [aliasing.tensors, sorted(aliasing.mutated), aliasing.overlaps],
+        "offsets": aliasing.offsets if aliasing else (),
         "unused": list(unused.needs.items()),
         "flags": unused.flags,
     }
@@ -158,7 +159,8 @@ def _load(
     lowering = backend.lowerings[name] = Lowering(traced, pipeline)
     if data["aliasing"]:
         tensors, mutated, overlaps = data["aliasing"]
-        lowering.aliasing = Aliasing(tensors, set(mutated), list(map(tuple, overlaps)))
+        offsets = data.get("offsets", ())
+        lowering.aliasing = Aliasing(tensors, set(mutated), list(map(tuple, overlaps)), offsets)
     flags = [Flag(*each) for each in data.get("flags", ())]
     lowering.unused = UnusedOutputs(dict(data["unused"] or ()), flags)
     maker, arguments, autocast = data["autograd"]

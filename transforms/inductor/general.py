@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.fx import GraphModule
-
 from torchquilt._compat import inductor
 from torchquilt.regions.region import Region
 from torchquilt.transforms.inductor.layouts import conform, layouts_of
 from torchquilt.transforms.inductor.tracing import alone, settings_for
+from torchquilt.transforms.inductor.writes import with_reads_copied
 
 
 class InductorCallable:
@@ -18,7 +17,7 @@ class InductorCallable:
         self._inputs, self._outputs = layouts_of(region.inputs), layouts_of(region.outputs)
         self.code: str | None = None
         settings = settings_for(region, options)
-        own = GraphModule(region.graph_module, _copy(region.graph_module))
+        own = with_reads_copied(region.graph_module)
         with (
             alone(region, settings) as (_, inputs),
             # That cache would skip the step at which the source is seen.
@@ -35,9 +34,3 @@ class InductorCallable:
         compiled = inductor.compile_fx_inner(*args, **kwargs)
         self.code = getattr(compiled, "source_code", None)
         return compiled
-
-
-def _copy(graph_module: GraphModule) -> Any:
-    graph = type(graph_module.graph)()
-    graph.output(graph.graph_copy(graph_module.graph, {}))
-    return graph

@@ -16,6 +16,7 @@ from torchquilt.regions.effects import draws, is_random, memory_of
 from torchquilt.regions.region import Region
 from torchquilt.transforms.inductor.shortcuts import shortcuts
 from torchquilt.transforms.inductor.tracing import alone, settings_for
+from torchquilt.transforms.inductor.writes import KEPT_COPY, with_reads_copied
 
 aten = torch.ops.aten
 _DRAW = "quilt_draw"
@@ -70,7 +71,7 @@ def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -
     if exact:
         for node in filter(draws, region.nodes):
             table.pop(node.target, None)
-    forward = region.graph_module.forward
+    forward = with_reads_copied(region.graph_module).forward
     with mode:
         graph_module: GraphModule = inductor.make_fx(lambda *args: forward(*args), table)(*inputs)
     graph = graph_module.graph
@@ -124,6 +125,10 @@ def _lowering_class() -> Any:
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             node: Node = self.current_node
+            if target is KEPT_COPY:
+                copy = super().call_function(target, args, kwargs)
+                copy.realize()
+                return copy
             if not (inductor.config.fallback_random and target is node.target and draws(node)):
                 return super().call_function(target, args, kwargs)
             # Numbers are dealt in memory order, so the input's layout is part of the result.

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchquilt.regions.effects import memory_of, packet_of, viewed_by, written_by
+from torchquilt.regions.effects import BY_ADDRESS, memory_of, packet_of, viewed_by, written_by
 from torchquilt.regions.region import Region
 from torchquilt.regions.symbols import depends_on_data
 
 aten = torch.ops.aten
-_BY_ADDRESS = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 
 
 def why_unsafe(region: Region) -> str | None:
@@ -35,7 +34,7 @@ def why_unsafe(region: Region) -> str | None:
             if node.target is not aten.copy_.default or targets[0] not in inputs:
                 return f"{node.name} works in place"
             written.add(memory_of(targets[0]))
-        if packet_of(node) in _BY_ADDRESS and _reaches_outside(node, inputs):
+        if packet_of(node) in BY_ADDRESS and _reaches_outside(node, inputs):
             return f"{node.name} addresses memory that its input does not cover"
         if getattr(node.target, "__name__", None) == "with_effects":
             return f"{node.name} has a side effect"

@@ -5,10 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torchquilt._compat import core, inductor
-from torchquilt.regions.effects import draws
+from torchquilt.regions.effects import draws, packet_of, viewed_by
 from torchquilt.regions.region import Region
+
+aten = torch.ops.aten
+_CASTS = (aten._to_copy, aten.copy, torch.ops.prims.convert_element_type)
+_LIBRARY_CALLS = (aten.mm, aten.bmm, aten.addmm, aten.convolution)
 
 
 def settings_for(region: Region, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -16,7 +21,26 @@ def settings_for(region: Region, options: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": False}
     if any(map(draws, region.nodes)):
         settings |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+    if any(map(_rounds, region.nodes)):
+        settings["emulate_precision_casts"] = True
     return settings | dict(options)
+
+
+def _rounds(node: Node) -> bool:
+    """Whether ``node`` is a cast to a narrower float, which fusing it with a reader would skip."""
+    if packet_of(node) not in _CASTS:
+        return False
+    given, result = node.all_input_nodes[-1].meta["val"].dtype, node.meta["val"].dtype
+    exact = given == result or (given.is_floating_point and given.itemsize < result.itemsize)
+    narrow = result.is_floating_point and (result.itemsize < 4 or given is torch.float64)
+    return narrow and not exact and _is_fused(node)
+
+
+def _is_fused(node: Node) -> bool:
+    return any(
+        _is_fused(user) if viewed_by(user) else packet_of(user) not in (None, *_LIBRARY_CALLS)
+        for user in node.users
+    )
 
 
 @contextlib.contextmanager

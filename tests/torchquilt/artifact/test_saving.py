@@ -370,6 +370,14 @@ def test_a_tensor_subclass_is_traced_again_with_a_warning(x):
         assert_close(tq.load(data)(pair).b, model(x + 1))
 
 
+def test_a_loaded_graph_returns_a_tensor_subclass_whole(x):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    loaded = tq.load(saved(compiled(lambda x: TwoTensor(x + 1, x + 2), x)))
+    assert_close((loaded(x).a, loaded(x).b), (x + 1, x + 2))
+    assert loaded.stats.traces == 0
+
+
 def test_generate_runs_on_a_loaded_model():
     model, make = models.llama(1)
     options = {**make(), "use_cache": True, "max_new_tokens": 4, "do_sample": False}

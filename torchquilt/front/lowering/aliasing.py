@@ -1,6 +1,7 @@
-"""Notice when an input that a graph changes in place shares memory with another input.
+"""Notice when an input lies elsewhere in memory than a graph takes for granted.
 
-Traced code assumes the overlaps that it saw while tracing, and no guard of Dynamo's checks them.
+Traced code assumes the overlaps that it saw between an input which it changes in place and the
+others, and ``as_strided`` assumes where an input starts. No guard of Dynamo's checks either.
 """
 
 from collections import defaultdict
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Graph
 
-from torchquilt._compat import core, dynamo
+from torchquilt._compat import autograd, core, dynamo
+from torchquilt.regions.effects import BY_ADDRESS, memory_of, packet_of
 
 #: Two inputs by position, and how many bytes the second starts after the first.
 Overlap = tuple[int, int, int]
@@ -28,6 +31,13 @@ def plain_tensors(inputs: Sequence[Any]) -> list[int]:
     ]
 
 
+def addressed_inputs(graph: Graph) -> set[int]:
+    """The positions of the inputs whose storage an ATen graph indexes directly."""
+    readers = (node for node in graph.nodes if packet_of(node) in BY_ADDRESS)
+    described = (memory_of(node.all_input_nodes[0]).meta.get("desc") for node in readers)
+    return {each.idx for each in described if isinstance(each, autograd.PlainAOTInput)}
+
+
 def _is_plain(cls: type[torch.Tensor]) -> bool:
     return cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
@@ -39,16 +49,26 @@ class Aliasing:
     tensors: Sequence[int]
     mutated: Collection[int]
     overlaps: Sequence[Overlap] = ()
+    #: Inputs by position, and where in its storage each must start.
+    offsets: Sequence[Sequence[int]] = ()
 
     @classmethod
-    def of(cls, inputs: Sequence[Any], mutated: Collection[int]) -> "Aliasing":
-        """The overlaps among ``inputs`` that involve a mutated one."""
+    def of(
+        cls, inputs: Sequence[Any], mutated: Collection[int], addressed: Collection[int]
+    ) -> "Aliasing":
+        """The overlaps that involve a mutated input, and the offsets of the ``addressed`` ones."""
         tensors = plain_tensors(inputs)
         with core.disable_current_modes():
-            return cls(tensors, mutated, cls(tensors, mutated)._overlaps(inputs, traced=True))
+            overlaps = cls(tensors, mutated)._overlaps(inputs, traced=True)
+        fixed = {*addressed, *(i for overlap in overlaps for i in overlap[:2])}
+        starts = [(i, inputs[i].storage_offset()) for i in tensors if i in fixed]
+        return cls(tensors, mutated, overlaps, [each for each in starts if type(each[1]) is int])
 
     def holds(self, inputs: Sequence[Any]) -> bool:
         """Whether the compiled graph is valid for ``inputs``."""
+        for position, offset in self.offsets:
+            if inputs[position].storage_offset() != offset:
+                return False
         if self.overlaps:
             return self._overlaps(inputs, traced=True) == list(self.overlaps)
         addresses = set(map(dynamo.data_address, map(inputs.__getitem__, self.tensors)))

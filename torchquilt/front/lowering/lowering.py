@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
-from torchquilt.front.lowering.aliasing import Aliasing
+from torchquilt.front.lowering.aliasing import Aliasing, addressed_inputs
 from torchquilt.front.lowering.aot_wrappers import Runtime, noting
 from torchquilt.front.lowering.backward import Backward, Boxed
 from torchquilt.front.lowering.partition import split_joint
@@ -46,7 +46,7 @@ class Lowering:
     def __init__(self, traced: Program, pipeline: Pipeline) -> None:
         self.traced = traced
         self.pipeline = pipeline
-        #: The overlaps that the graph is valid for; None if it changes no input.
+        #: The overlaps that the graph is valid for; None if any will do.
         self.aliasing: Aliasing | None = None
         #: What the backward does about unused outputs. Known once it is compiled.
         self.unused = UnusedOutputs()
@@ -57,6 +57,7 @@ class Lowering:
         self._linked: dict[Direction, Boxed] = {}
         self._saved_outputs = 0
         self._mutated: list[bool] = []
+        self._addressed: set[int] = set()
         self._ports = Ports({}, [])
 
     def run(self, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -85,11 +86,11 @@ class Lowering:
                 compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
         if any(isinstance(each, torch.Tensor) and not each.is_leaf for each in inputs):
             self.traced.scope.state[_HOLDS_ACTIVATIONS] = True
-        if any(self._mutated):
+        if any(self._mutated) or self._addressed:
             # Where autograd has merged inputs or added some, its positions are not ours.
             aligned = len(self._mutated) == len(inputs)
             mutated = {i for i in range(len(inputs)) if not aligned or self._mutated[i]}
-            self.aliasing = Aliasing.of(inputs, mutated)
+            self.aliasing = Aliasing.of(inputs, mutated, self._addressed)
         return self.enclose(compiled)
 
     def enclose(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,6 +143,7 @@ class Lowering:
             described = autograd.TracingContext.get().fw_metadata.input_info
             self._mutated = [each.mutates_data for each in described]
         inline_blocks(graph_module)
+        self._addressed |= addressed_inputs(graph_module.graph)
         if direction == "fwd":
             copy_exposed(graph_module.graph, self._saved_outputs)
         elif direction == "bwd":
@@ -166,7 +168,10 @@ def _checked(
     def run(*inputs: Any) -> Any:
         if aliasing.holds(inputs):
             return compiled(*inputs)
-        reason = "an input that it changes in place overlaps another, unlike when it was traced"
+        reason = (
+            "an input that it changes in place overlaps another, or one that it reads with "
+            "as_strided starts elsewhere in its storage, unlike when it was traced"
+        )
         if traced.graph_module.meta.get(OUTLINE):
             raise GuardError(f"{traced.name} cannot run: {reason}. Pass a clone of that input.")
         traced.scope.fall_back(traced.name, reason)

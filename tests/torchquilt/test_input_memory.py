@@ -1,0 +1,48 @@
+"""Where an input lies in its storage, and how it is laid out there, never changes a result."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import torchquilt as tq
+
+READS = {
+    "overlapping views": lambda a, b: a.mul_(2) + b,
+    "as_strided with an offset": lambda a, b: a.as_strided((2,), (1,), 1) * 2,
+    "as_strided of a view": lambda a, b: a[1:].as_strided((2,), (2,), 0) * 2,
+    "a write through as_strided": lambda a, b: a.as_strided((2,), (2,)).add_(1).sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+@pytest.mark.parametrize("name", READS)
+def test_inputs_may_move_within_their_storage(name):
+    def outcome(run, start):
+        base = torch.arange(12.0)
+        return run(base[start : start + 4], base[start + 2 : start + 6]), base
+
+    function, file = READS[name], io.BytesIO()
+    fast = tq.compile(function)
+    outcome(fast, 0)
+    fast.save(file)
+    for run in fast, tq.load(file.getvalue()):
+        for start in 0, 0, 4, 1, 0:
+            assert_close(outcome(run, start), outcome(function, start))
+
+
+def test_group_norm_takes_one_image_with_its_channels_last():
+    def function(x, h):
+        return F.group_norm(h.transpose(-1, -2).reshape(x.shape) + x, 4).sin()
+
+    def outcome(run):
+        out = run(x, h)
+        return out, torch.autograd.grad(out.sum(), h)
+
+    x, h = torch.randn(1, 16, 4, 4), torch.randn(1, 16, 16, requires_grad=True)
+    fast = tq.compile(function, [tq.CUDAGraphRunner()])
+    for _ in range(3):
+        assert_close(outcome(fast), outcome(function))
+    assert fast.stats.replays
