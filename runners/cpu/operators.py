@@ -29,7 +29,8 @@ _ARGTYPES = {
     "attention": [_IN] * 4 + [_OUT] * 2 + [_INT] * 25 + ["double"],
     "convolution": [_IN] * 3 + [_OUT] + [_INT] * 15,
 }
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+aten = torch.ops.aten
+_flash = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 class Operators:
@@ -227,7 +228,7 @@ def _convolve_channels_first(
 ) -> Tensor:
     layout = _convolved(_layout(image), _layout(weight), steps, groups)
     image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
-    result = torch.convolution(image, weight, bias, *steps, False, (0,), groups)
+    result = aten.convolution(image, weight, bias, *steps, False, (0,), groups)
     return empty_strided(*layout).copy_(result)
 
 
@@ -236,7 +237,7 @@ def _convolved(image: Layout, weight: Layout, steps: Any, groups: int) -> Layout
     """The layout that compiled code expects of a convolution, found without running it."""
     with core.disable_current_modes(), cpu.DisableAutocast(), core.FakeTensorMode():
         given = [torch.empty_strided(*x[:2], dtype=x[2], device="cpu") for x in (image, weight)]
-        out = torch.convolution(given[0], given[1], None, *steps, False, (0,), groups)
+        out = aten.convolution(*given, None, *steps, False, (0,), groups)
     return tuple(out.shape), out.stride(), out.dtype
 
 

@@ -126,7 +126,7 @@ def _lowering_class() -> Any:
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             node: Node = self.current_node
             if target is KEPT_COPY:
-                copy = super().call_function(target, args, kwargs)
+                copy = super().call_function(aten.clone.default, args, {})
                 copy.realize()
                 return copy
             if not (inductor.config.fallback_random and target is node.target and draws(node)):

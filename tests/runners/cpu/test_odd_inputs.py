@@ -62,8 +62,8 @@ def test_attention(seed):
         batch, shared, causal = rng.choice([1, 2]), rng.choice([1, 2]), rng.random() < 0.5
         given = [odd(rng, batch, 2, queries, width)]
         given += [odd(rng, batch, shared, keys, width) for _ in range(2)]
-        if any(each.stride(-1) != 1 for each in given):
-            continue  # torch never gives these to this op
+        if any(each.stride(-1) != 1 for each in (*given, torch.empty_like(given[0]))):
+            continue  # torch's own kernel is wrong for these
         masks = [] if causal else [odd(rng, *rng.choice([(queries, keys), (batch, 1, 1, keys)]))]
 
         def attend(q, k, v, mask=None, causal=causal):

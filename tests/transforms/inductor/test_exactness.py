@@ -44,6 +44,13 @@ WRITES = {
     "permute rows": lambda a, b: a.index_copy_(0, b[0].argsort(), a.clone()).sum(),
     "scatter itself": lambda a, b: a.scatter_(1, b.argsort(1), a.clone()).sum(),
     "put itself": lambda a, b: a.index_put_((b[0].argsort(),), a.clone()).sum(),
+    "put a result into itself": lambda a, b: (a + b).index_put((b[0].argsort(),), (a + b) * 1),
+    "put a copy into its original": lambda a, b: (h := a + b).index_put_(
+        (b[0].argsort(),), h.clone()
+    ),
+    "scatter, then subtract a row": lambda a, b: (
+        a.index_fill_(1, b[0].argmax(), 1).sub_(a[0] * 1).sum()
+    ),
     "product": lambda a, b: a.copy_(a @ b).sum(),
     "rotate by foreach": rotate_by_foreach,
     "average by foreach": average_by_foreach,
