@@ -31,7 +31,7 @@ INTERNAL = {
 #: Types in attributes that a constructor sets, where no annotation of the class shows them.
 HELD = {"tq.Program": [PassRecord, Scope], "tq.Compiled": [Table]}
 #: Types whose members are all internal.
-OPAQUE = {"Backend", "Scope"}
+OPAQUE = {"TorchBackend", "Scope"}
 
 HEAD = """\
 # API reference

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
@@ -57,6 +58,23 @@ def test_the_trainer_trains_with_our_torch_compile_backend(tmp_path):
     model.compile(backend=backend)
     assert_close(trained(model, tmp_path / "fast"), wanted)
     assert backend.scope.stats.replays >= 8
+
+
+def test_lora_trains_under_checkpointing_on_batches_of_any_length():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    base = transformers.LlamaForCausalLM(config)
+    base.gradient_checkpointing_enable()
+    base.enable_input_require_grads()
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False)).train()
+    fast = tq.compile(model, ["CUDAGraphRunner"])
+    adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    for length in (3, 4, 5, 5, 5, 5):
+        tokens = torch.randint(32, (2 * length,)).view(2, length)
+        tokens = tokens.clone() if length == 5 else tokens
+        losses = [m(input_ids=tokens, labels=tokens, use_cache=False).loss for m in (fast, model)]
+        assert_close(*[(loss, torch.autograd.grad(loss, adapters)) for loss in losses])
+    assert fast.stats.replays > 0
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])

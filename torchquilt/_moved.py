@@ -15,7 +15,10 @@ from types import ModuleType
 MOVED = {
     "artifact.ahead": "ahead",
     "artifact.carrying": "artifact.copying",
+    "artifact.carrying:rebuild_compiled": "compiled:rebuild_compiled",
     "artifact.loading:load": "loading:load",
+    "front.backend:backend": "torch_compile:backend",
+    "front.backend:default_backend": "torch_compile:default_backend",
     "front.compiled": "compiled",
     "front.entry": "front.dispatch",
     "transforms.entries": "transforms.toolkit.pass_list",

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from torchquilt.artifact.model import module_in
-from torchquilt.artifact.signatures import OnMiss, Signatures, is_strict
 from torchquilt.artifact.state import random_state_kept, state_kept
 from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import QuiltError
-from torchquilt.front.backend import DumpDir
-from torchquilt.front.dispatch import Dispatcher, enter
+from torchquilt.front.dispatch import OUTERMOST, Dispatcher
+from torchquilt.front.signatures import OnMiss, is_strict
 from torchquilt.front.tracing.frame import Frame
 from torchquilt.plugins import registry
 from torchquilt.regions.port import ORIGIN, Origin
 from torchquilt.runners.model_captures import ModelCaptures
+from torchquilt.views.observers import DumpDir
 
 _MODES = ("train", "eval")
 _CONTEXTS = {
@@ -97,7 +97,8 @@ def aot_compile(
     dispatcher, module = compiled._dispatcher, module_in(compiled.original)
     if module is not None and any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise QuiltError("The model has lazy weights. Call it once, then compile it ahead of time.")
-    tracer, rules = dispatcher.tracer, Signatures.of(dispatcher).enforce(dispatcher)
+    tracer, rules = dispatcher.tracer, dispatcher.signatures
+    rules.enforce()
     tracer.dynamic = bool(dynamic)
     for number, example in enumerate(listed):
         try:
@@ -157,16 +158,13 @@ def _entered(example: Example, module: torch.nn.Module | None) -> Iterator[None]
 
 def _run(dispatcher: Dispatcher, example: Example) -> None:
     """Trace first: that runs nothing, and shows whether the weights need a spare copy."""
-    local = dispatcher.call(example.args, example.kwargs).locals
-    frame = dispatcher.select(enter.__code__, local) or dispatcher.frame_for(
-        example.args, example.kwargs
-    )
+    frame = dispatcher.frame_for(example.args, example.kwargs)
     given = example.args, example.kwargs
     with state_kept(
         dispatcher.tracer.model, given, parameters=_may_write_weights(dispatcher, frame)
     ):
         if frame is None:  # so that the call that fails is what marks the model as untraceable
-            dispatcher.tracer.skipped.pop(enter.__code__, None)
+            dispatcher.tracer.skipped.pop(OUTERMOST, None)
         dispatcher(*given)
 
 

@@ -5,7 +5,6 @@ from torchquilt.artifact.archive import read_manifest
 from torchquilt.artifact.weights import read_weights
 from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, GuardError, QuiltError, QuiltWarning, TransformError
-from torchquilt.front.backend import backend
 from torchquilt.loading import load
 from torchquilt.planning.plan import plan
 from torchquilt.plugins.discovery import register as register_plugin
@@ -19,6 +18,7 @@ from torchquilt.regions.region import Region, to_callable
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.driver import GraphDriver, Recording
+from torchquilt.torch_compile import backend
 from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
-import copyreg
 import functools
 import types
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, SupportsIndex, overload
+from typing import Any, SupportsIndex, overload
 
 import torch
 
+from torchquilt.artifact import copying, saving
+from torchquilt.artifact.archive import Target
+from torchquilt.artifact.sources import TracedSource, traced_sources
 from torchquilt.errors import QuiltError, QuiltWarning
-from torchquilt.front.backend import Backend, DumpDir
+from torchquilt.front.backend import Backend
 from torchquilt.front.dispatch import Dispatcher
 from torchquilt.front.forward import Forward
 from torchquilt.front.model_class import class_for
@@ -22,14 +24,10 @@ from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, Stats
-from torchquilt.runners.replay import RegionReplayer
 from torchquilt.transforms.toolkit.pipeline import Pipeline
-
-if TYPE_CHECKING:
-    from torchquilt.artifact.archive import Target
-    from torchquilt.artifact.signatures import Signatures
-    from torchquilt.artifact.sources import TracedSource
-    from torchquilt.views.report import Report
+from torchquilt.views.model import page
+from torchquilt.views.observers import DumpDir, observers
+from torchquilt.views.report import Report
 
 _NO_MODEL: Any = object()
 
@@ -86,8 +84,6 @@ class Compiled(torch.nn.Module):
 
     def explain(self) -> Report:
         """What was built and why: print it, show it in a notebook, or call ``to_dict()``."""
-        from torchquilt.views.report import Report
-
         return Report(self._scope, self.pipeline)
 
     def save(self, path: Target, *, weights: bool = True) -> None:
@@ -95,37 +91,30 @@ class Compiled(torch.nn.Module):
 
         With ``weights=False`` the file holds no model, and ``tq.load`` takes one as ``model=``.
         """
-        from torchquilt.artifact.saving import save
-
-        save(self._quilt_dispatcher, path, weights=bool(weights))
+        saving.save(self._quilt_dispatcher, path, weights=bool(weights))
         if self._quilt_forward is not None:
             message = "The forward that was set on the compiled model is not saved. Set it again."
             warnings.warn(message, QuiltWarning, stacklevel=2)
 
     def guard_check(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a compiled signature accepts this call, in the present modes. Runs nothing."""
-        return self._signatures.accepts(args, kwargs)
+        return self._quilt_dispatcher.signatures.accepts(args, kwargs)
 
     def disable_guard_check(self) -> None:
         """Stop checking calls. A call that differs from its signature then gives a wrong result.
 
         With several signatures, what tells them apart is still checked.
         """
-        self._signatures.enforce(self._quilt_dispatcher).checking = False
+        self._quilt_dispatcher.signatures.enforce()
+        self._quilt_dispatcher.checking = False
 
     def source_info(self) -> list[TracedSource]:
         """The traced functions: ``module``, ``name``, ``file``, ``line``, ``checksum``."""
-        return self._signatures.sources()
+        return traced_sources(self._quilt_dispatcher.tracer)
 
     @property
     def _dispatcher(self) -> Dispatcher:
         return self._quilt_dispatcher
-
-    @property
-    def _signatures(self) -> Signatures:
-        from torchquilt.artifact.signatures import Signatures
-
-        return Signatures.of(self._quilt_dispatcher)
 
     @property
     def _scope(self) -> Scope:
@@ -136,31 +125,28 @@ class Compiled(torch.nn.Module):
         return False
 
     def __repr__(self) -> str:
-        from torchquilt.views import model as views
-
-        return views.page(self.original, self._scope, self.pipeline).text()
+        return page(self.original, self._scope, self.pipeline).text()
 
     def _repr_html_(self) -> str:
-        from torchquilt.views import model as views
-
-        return views.page(self.original, self._scope, self.pipeline).html()
+        return page(self.original, self._scope, self.pipeline).html()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from torchquilt.artifact.copying import reduce_compiled
-
-        return reduce_compiled(self)
+        # A replaced forward may lead back to this object, so it is state and not an argument.
+        arguments = copying.packed(self._quilt_dispatcher)
+        return rebuild_compiled, arguments, self._quilt_forward, None, None, rebuild_forward
 
     def __copy__(self) -> Compiled:
-        tracer = self._quilt_dispatcher.tracer
-        options: Any = {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph}
+        options = self._quilt_dispatcher.tracer.options
         copied: Compiled = compile(copy.copy(self.original), self.pipeline, **options)
         object.__setattr__(copied, "_quilt_forward", self._quilt_forward)
         return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
-        from torchquilt.artifact.copying import copy_compiled
-
-        return copy_compiled(self, memo)
+        # The model may lead back to this object, as a hook that is one of its methods does.
+        copied = memo[id(self)] = object.__new__(type(self))
+        _fill(copied, copying.deep_copy(self._quilt_dispatcher, memo))
+        rebuild_forward(copied, copy.deepcopy(self._quilt_forward, memo))
+        return copied
 
 
 class _CompiledFunction(Compiled):
@@ -169,31 +155,35 @@ class _CompiledFunction(Compiled):
         return self if instance is None else types.MethodType(self, instance)
 
 
-def _reduce_replayer(replayer: RegionReplayer) -> tuple[Any, ...]:
-    from torchquilt.artifact.copying import reduce_callable
-
-    return reduce_callable(replayer)
-
-
-# A region's callable is pickled in the artifact's terms, which its own layer cannot import.
-copyreg.pickle(RegionReplayer, _reduce_replayer)
+def wrap(dispatcher: Dispatcher) -> Compiled:
+    """The ``Compiled`` that runs ``dispatcher``'s model."""
+    model = dispatcher.tracer.model
+    is_module = isinstance(model, torch.nn.Module)
+    cls = class_for(type(model), Compiled) if is_module else _CompiledFunction
+    return _fill(object.__new__(cls), dispatcher)
 
 
-def wrap(tracer: Tracer) -> Compiled:
-    """The ``Compiled`` that runs ``tracer``'s model."""
-    model = tracer.model
-    compiled: Compiled
+def _fill(compiled: Compiled, dispatcher: Dispatcher) -> Compiled:
+    model = dispatcher.tracer.model
     if isinstance(model, torch.nn.Module):
-        compiled = object.__new__(class_for(type(model), Compiled))
         object.__setattr__(compiled, "__dict__", vars(model))
     else:
-        compiled = object.__new__(_CompiledFunction)
         torch.nn.Module.__init__(compiled)
         names = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(model, name))
         vars(compiled).update({name: getattr(model, name) for name in names}, __wrapped__=model)
-    object.__setattr__(compiled, "_quilt_dispatcher", Dispatcher(tracer))
+    object.__setattr__(compiled, "_quilt_dispatcher", dispatcher)
     object.__setattr__(compiled, "_quilt_forward", None)
     return compiled
+
+
+def rebuild_compiled(model: Any, pipeline: Any, carried: dict[str, Any]) -> Compiled:
+    """Unpickle a compiled model. Pickles name this function and the next."""
+    return wrap(copying.unpacked(model, pipeline, carried))
+
+
+def rebuild_forward(compiled: Compiled, forward: Any) -> None:
+    """Put back what had replaced ``compiled.forward``."""
+    compiled.forward = forward
 
 
 @overload
@@ -250,5 +240,5 @@ def compile(
     if dynamic is not None and not isinstance(dynamic, bool):
         raise QuiltError(f"dynamic={dynamic!r} is not understood. Use True, False or None.")
     model = model.original if isinstance(model, Compiled) else model
-    backend = Backend(registry.pipeline_of(transforms), dump_dir)
-    return wrap(Tracer(model, backend, dynamic, fullgraph))
+    backend = Backend(registry.pipeline_of(transforms), observers(dump_dir))
+    return wrap(Dispatcher(Tracer(model, backend, dynamic=dynamic, fullgraph=fullgraph)))

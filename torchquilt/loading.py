@@ -8,9 +8,9 @@ from typing import Any
 
 from torchquilt.artifact import archive
 from torchquilt.artifact.loading import restore
-from torchquilt.artifact.signatures import OnMiss, is_strict
-from torchquilt.compiled import Compiled
+from torchquilt.compiled import Compiled, wrap
 from torchquilt.errors import ArtifactError, QuiltWarning
+from torchquilt.front.signatures import OnMiss, is_strict
 
 
 def load(
@@ -30,7 +30,7 @@ def load(
     model = model.original if isinstance(model, Compiled) else model
     if model is not None and (isinstance(model, type) or not callable(model)):
         raise ArtifactError(f"model= takes a module or a function, not {type(model).__name__}.")
-    compiled, reason = restore(path, model, strict=strict)
+    dispatcher, reason = restore(path, model, strict=strict)
     if reason is not None:
         warnings.warn(
             f"The saved code is not used, because {reason}. The model is rebuilt: it is traced "
@@ -38,4 +38,4 @@ def load(
             QuiltWarning,
             stacklevel=2,
         )
-    return compiled
+    return wrap(dispatcher)

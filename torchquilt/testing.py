@@ -50,9 +50,10 @@ def assert_matches_eager(
     fast, found = trial.compiled(compile, pipeline)
     if difference := trial.difference(found, expected):
         raise AssertionError(str(culprit.find(compile, trial, pipeline) or difference))
-    for fallback in fast._scope.fallbacks.values():
-        if fallback.reason.startswith("tracing failed"):
-            raise AssertionError(f"The model ran eagerly, so no pass was tested. {fallback}")
+    for reason, line, failed in fast._dispatcher.tracer.skipped.values():
+        if failed:
+            where = f" ({line})" if line else ""
+            raise AssertionError(f"The model ran eagerly, so no pass was tested: {reason}{where}")
     if not fast.stats.traces:
         raise AssertionError("Nothing was traced, so no pass was tested.")
     return cast(Compiled, fast)

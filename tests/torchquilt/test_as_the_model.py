@@ -186,3 +186,11 @@ def test_asking_whether_a_call_matches_changes_no_later_call():
         fast(x=X)
         traces.append(fast.stats.traces)
     assert traces == [2, 2]
+
+
+def test_asking_whether_a_call_matches_leaves_the_order_in_which_traces_are_tried():
+    fast = tq.compile(lambda x: x + 1, [], dynamic=False)
+    fast(X), fast(X[0])
+    before = copy.copy(fast._dispatcher.tracer.frames)
+    assert fast.guard_check(X) and not fast.guard_check(X.double())
+    assert (fast._dispatcher.tracer.frames, fast.stats.traces) == (before, 2)

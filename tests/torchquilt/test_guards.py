@@ -36,7 +36,18 @@ class Flipped(Settings):
     sign = -1
 
 
-class Layer(nn.Module):
+class Base(nn.Module):
+    floor = 0
+
+    def lift(self, x):
+        return x + self.floor
+
+    @classmethod
+    def rise(cls):
+        return 0
+
+
+class Layer(Base):
     power = 1
 
     def __init__(self, settings):
@@ -48,6 +59,7 @@ class Layer(nn.Module):
     def forward(self, x, bias=0):
         y = self.act(self.fc(x)) ** self.power * self.scale * self.settings.sign + self.offset
         y = y + self.extra if hasattr(self, "extra") else y
+        y = self.lift(y).clone() + self.rise() + (0 if self.settings else -3)
         return squash(y + SHIFT * TABLE["gain"] + self.order[0] + bias + self.training)
 
 
@@ -95,6 +107,21 @@ def changes(patch):
         "default": lambda m, layer: patch.setattr(Layer.forward, "__defaults__", (-2,)),
         "method": lambda m, layer: patch.setattr(Layer, "forward", lambda self, x: self.fc(x)),
         "own forward": lambda m, layer: setattr(layer.act, "forward", lambda x: x - 3),
+        "inherited method": lambda m, layer: patch.setattr(Base, "lift", lambda self, x: -x),
+        "overridden method": lambda m, layer: patch.setattr(Layer, "lift", lambda self, x: -2 * x),
+        "overridden attribute": lambda m, layer: patch.setattr(Layer, "floor", -2),
+        "class method": lambda m, layer: patch.setattr(Base, "rise", classmethod(lambda _: -3)),
+        "new __call__": lambda m, layer: patch.setattr(nn.ReLU, "__call__", lambda _, x: x - 4),
+        "new __bool__": lambda m, layer: patch.setattr(
+            Settings, "__bool__", lambda _: False, raising=False
+        ),
+        "property over an attribute": lambda m, layer: patch.setattr(
+            Settings, "flip", property(lambda _: True, lambda *_: None), raising=False
+        ),
+        "method of Tensor": lambda m, layer: patch.setattr(torch.Tensor, "tanh", lambda x: x / 9),
+        "class attribute over a buffer": lambda m, layer: patch.setattr(
+            Base, "offset", -2, raising=False
+        ),
         "class": lambda m, layer: setattr(layer.fc, "__class__", Doubling),
         "submodule": lambda m, layer: setattr(layer, "act", nn.LogSigmoid()),
         "parameter": lambda m, layer: setattr(layer.fc, "bias", nn.Parameter(torch.rand(4) + 1)),
@@ -129,7 +156,9 @@ def test_a_change_after_compiling_is_noticed(change, share, monkeypatch):
     assert fast.stats.fallbacks == 0
 
 
-@pytest.mark.parametrize("change", ["attribute", "whole dict", "own forward", "parameter", "hook"])
+@pytest.mark.parametrize(
+    "change", ["attribute", "whole dict", "own forward", "parameter", "hook", "overridden method"]
+)
 def test_a_change_is_noticed_on_a_python_whose_dictionary_versions_miss_it(change, monkeypatch):
     monkeypatch.setattr(dynamo, "dict_version", lambda _: 0)
     monkeypatch.setattr(stamps.library, "load", lambda: None)
@@ -171,6 +200,15 @@ def test_a_retrace_says_what_changed():
     reasons = [trace.reason for trace in fast._scope.traces if trace.kind == "retrace"]
     assert reasons[0].startswith("x: expected float32[2, 4]")
     assert reasons[1] == "layers.2.scale: expected 1, got 5"
+
+
+@pytest.mark.parametrize("later", [lambda: torch.ones(2, 4), lambda: torch.ones(8).view(2, 4)])
+def test_a_dynamic_trace_of_a_view_is_followed_by_any_other_tensor(later):
+    fast = tq.compile(lambda x: x + 1, [], dynamic=True)
+    for x in (torch.ones(9, 3, 4)[0], torch.ones(9, 3, 4)[0], later(), torch.ones(5, 6, 4)[1]):
+        assert_close(fast(x), x + 1)
+    assert fast.stats.traces <= 3
+    assert fast.stats.fallbacks == 0
 
 
 def test_zero_and_minus_zero_and_true_and_one_are_different_constants():

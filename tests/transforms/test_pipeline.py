@@ -13,7 +13,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 import torchquilt as tq
 from torchquilt import testing
-from torchquilt.front.backend import default_backend
+from torchquilt.torch_compile import default_backend
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Take what was compiled along when a model, or one region's callable, is pickled or copied.
 
-Pickles name the ``rebuild_`` functions, so they keep their names and arguments.
+Pickles name ``rebuild_callable``, and hold the arguments of ``unpacked``. Both stay as they are.
 """
 
 from __future__ import annotations
 
 import copy
+import copyreg
 import io
 import pickle
 import sys
@@ -19,49 +20,40 @@ from torchquilt.artifact.pickles import UNPICKLABLE
 from torchquilt.artifact.programs import AGAIN, lone_region_data, program_from
 from torchquilt.artifact.saving import write
 from torchquilt.artifact.script import MAIN
+from torchquilt.artifact.sources import provenance_of
 from torchquilt.artifact.values import Decoder, Encoder, Table
-from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.front.backend import Backend
+from torchquilt.front.dispatch import Dispatcher
+from torchquilt.front.tracer import Tracer
 from torchquilt.guards import libraries
 from torchquilt.regions.scope import log
 from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.runners.replay import RegionReplayer
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
+from torchquilt.views.observers import observers
 
 
-def reduce_compiled(compiled: Compiled) -> tuple[Any, ...]:
-    """What ``__reduce_ex__`` returns. A module goes through the caller's pickler, as any would."""
-    model, script = compiled.original, compiled._signatures.script
-    pipeline: Any = compiled.pipeline
+def packed(dispatcher: Dispatcher) -> tuple[Any, Any, dict[str, Any]]:
+    """The arguments for ``unpacked``. A module goes through the caller's pickler, as any would."""
+    tracer = dispatcher.tracer
+    model, script = tracer.model, provenance_of(tracer).script
+    pipeline: Any = tracer.backend.pipeline
     if module_in(model) is None or script is not sys.modules[MAIN]:
         model = _whole(model, script)
     try:
         pickle.dumps(pipeline)
     except UNPICKLABLE:
         pipeline = _whole(pipeline, script)
-    # A replaced forward may lead back to ``compiled``, so it is state and not an argument.
-    arguments = model, pipeline, _carried(compiled)
-    return rebuild_compiled, arguments, compiled._quilt_forward, None, None, rebuild_forward
+    return model, pipeline, _carried(dispatcher)
 
 
-def rebuild_forward(compiled: Compiled, forward: Any) -> None:
-    """Put back what had replaced ``compiled.forward``."""
-    compiled.forward = forward
-
-
-def copy_compiled(compiled: Compiled, memo: dict[int, Any]) -> Compiled:
-    """A deep copy, which has its own weights and its own captures."""
-    # The model may lead back to ``compiled``, as a hook that is one of its methods does.
-    copied = memo[id(compiled)] = object.__new__(type(compiled))
-    model, pipeline = copy.deepcopy((compiled.original, compiled.pipeline), memo)
-    rebuilt = rebuild_compiled(model, pipeline, _carried(compiled), compiled._signatures.script)
-    object.__setattr__(copied, "__dict__", vars(rebuilt))
-    object.__setattr__(copied, "_quilt_dispatcher", rebuilt._dispatcher)
-    object.__setattr__(copied, "_quilt_forward", None)
-    rebuild_forward(copied, copy.deepcopy(compiled._quilt_forward, memo))
-    return copied
+def deep_copy(dispatcher: Dispatcher, memo: dict[int, Any]) -> Dispatcher:
+    """A copy that has its own weights and its own captures."""
+    tracer = dispatcher.tracer
+    model, pipeline = copy.deepcopy((tracer.model, tracer.backend.pipeline), memo)
+    return unpacked(model, pipeline, _carried(dispatcher), provenance_of(tracer).script)
 
 
 def _whole(value: Any, script: types.ModuleType) -> tuple[Any, ...]:
@@ -70,10 +62,9 @@ def _whole(value: Any, script: types.ModuleType) -> tuple[Any, ...]:
     return data, tensors.by_key, needs
 
 
-def _carried(compiled: Compiled) -> dict[str, Any]:
+def _carried(dispatcher: Dispatcher) -> dict[str, Any]:
     """A copy can always trace again, so it takes compiled code only with all of its guards."""
-    dispatcher, file = compiled._dispatcher, io.BytesIO()
-    tracer, code = dispatcher.tracer, None
+    tracer, file, code = dispatcher.tracer, io.BytesIO(), None
     if tracer.frames:
         try:
             manifest = write(dispatcher, file, weights=False)
@@ -81,14 +72,13 @@ def _carried(compiled: Compiled) -> dict[str, Any]:
             log.info("a copy of the model will be traced again: %s", error)
         else:
             code = None if manifest["unstored_guards"] else file.getvalue()
-    options = {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph}
-    return {"options": options, "artifact": code, "sealed": tracer.sealed}
+    return {"options": tracer.options, "artifact": code, "sealed": tracer.sealed}
 
 
-def rebuild_compiled(
+def unpacked(
     model: Any, pipeline: Any, carried: dict[str, Any], script: types.ModuleType | None = None
-) -> Compiled:
-    """Undoes ``reduce_compiled``."""
+) -> Dispatcher:
+    """Undoes ``packed``."""
     if isinstance(model, tuple):
         model, script = unpickled(*model)
     if isinstance(pipeline, tuple):
@@ -96,17 +86,16 @@ def rebuild_compiled(
     libraries.register(module_in(model))
     if carried["artifact"] is not None:
         try:
-            compiled, reason = restore(
+            dispatcher, reason = restore(
                 carried["artifact"], model, strict=False, pipeline=pipeline, script=script
             )
         except ArtifactError as error:
             reason = str(error)
         if reason is None:
-            compiled._dispatcher.tracer.sealed = carried["sealed"]
-            return compiled
+            dispatcher.tracer.sealed = carried["sealed"]
+            return dispatcher
         log.info("a copy of the model will be traced again: %s", reason)
-    again: Compiled = compile(model, pipeline, **carried["options"])
-    return again
+    return Dispatcher(Tracer(model, Backend(pipeline, observers(None)), **carried["options"]))
 
 
 def reduce_callable(replayer: RegionReplayer) -> tuple[Any, ...]:
@@ -121,8 +110,12 @@ def reduce_callable(replayer: RegionReplayer) -> tuple[Any, ...]:
 
 def rebuild_callable(data: Any, native: Any, tensors: Any, pipeline: Pipeline) -> Any:
     """Undoes ``reduce_callable``."""
-    decode, scope = Decoder(tensors, sys.modules[MAIN]), Backend(pipeline).scope
+    decode, scope = Decoder(tensors, sys.modules[MAIN]), Backend(pipeline, observers(None)).scope
     program = program_from(data, decode, load_native(native), scope, pipeline)
     scope.programs[program.name] = pipeline.run_stages(program, Stage.WRAP)
     scope.state[ModelCaptures].names_checked = True  # static= may name inputs of other regions
     return program.steps[0].callable
+
+
+# A region's callable is pickled in the artifact's terms, which its own layer cannot import.
+copyreg.pickle(RegionReplayer, reduce_callable)

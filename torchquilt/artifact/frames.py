@@ -11,14 +11,15 @@ from typing import Any
 
 from torchquilt._compat import dynamo
 from torchquilt.artifact.guard_data import guards_data, guards_from
-from torchquilt.artifact.pickles import HEAP_TYPE
 from torchquilt.artifact.script import module_named, module_of, path_in
 from torchquilt.artifact.values import Decoder, Encoder, Unstorable
 from torchquilt.errors import ArtifactError
-from torchquilt.front.dispatch import Dispatcher, enter
+from torchquilt.front.dispatch import OUTERMOST, Dispatcher
 from torchquilt.front.names import Names
+from torchquilt.front.tracing.failures import Skipped
 from torchquilt.front.tracing.frame import Frame
-from torchquilt.guards.check import MODEL
+from torchquilt.guards.members import HEAP_TYPE
+from torchquilt.guards.paths import MODEL
 from torchquilt.regions.source import SourceLine
 from torchquilt.transforms.toolkit.naming import name_of
 
@@ -39,9 +40,7 @@ def frames_data(dispatcher: Dispatcher, encode: Encoder) -> tuple[dict[str, Any]
         except Unstorable as error:
             raise ArtifactError(_complaint(frame, frames, error)) from error
         unstored += map(names, lost)
-    skipped = [
-        [_original(code, encode), reason, line] for code, (reason, line) in tracer.skipped.items()
-    ]
+    skipped = [[_original(code, encode), *why] for code, why in tracer.skipped.items()]
     return {"frames": stored, "skipped": skipped}, list(dict.fromkeys(unstored))
 
 
@@ -81,7 +80,7 @@ def _check_findable(value: Any, frame: Frame) -> None:
 
 
 def _original(code: types.CodeType, encode: Encoder) -> str | None:
-    return None if code == enter.__code__ else encode.pickled(code)
+    return None if code == OUTERMOST else encode.pickled(code)
 
 
 def _complaint(frame: Frame, frames: list[Frame], error: Exception) -> str:
@@ -107,7 +106,7 @@ def load_frames(
     suffix = f"_loaded_{uuid.uuid4().hex[:8]}"
 
     def original(text: str | None) -> types.CodeType:
-        code: types.CodeType = enter.__code__ if text is None else decode.unpickled(text)
+        code: types.CodeType = OUTERMOST if text is None else decode.unpickled(text)
         return code
 
     for each in reversed(data["frames"]):
@@ -117,8 +116,10 @@ def load_frames(
             else vars(module_named(each["module"], decode.script))
         )
         tracer.add(_frame(each, decode, runs, scope, original(each["original"]), suffix))
-    for text, reason, line in data["skipped"]:
-        tracer.skipped[original(text)] = reason, line and SourceLine(*line)
+    for text, reason, line, *flag in data["skipped"]:
+        # Release 0.1.0 stored the flag as the reason's first words.
+        failed = flag[0] if flag else reason.startswith("tracing failed")
+        tracer.skipped[original(text)] = Skipped(reason, line and SourceLine(*line), failed)
     dispatcher.reported.update(tracer.skipped)
 
 

@@ -11,8 +11,7 @@ import torch
 from torchquilt.artifact.model import named_tensors
 from torchquilt.artifact.script import module_named
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
-from torchquilt.guards.ambient import Ambient
-from torchquilt.guards.check import Guards
+from torchquilt.guards.check import Ambient, Guards
 from torchquilt.guards.guard import Guard, Identity, describe
 from torchquilt.guards.paths import Path, expression
 from torchquilt.regions.canonical import _PROCESS, canonical, digest

@@ -29,13 +29,12 @@ from torchquilt._compat import core, passes
 from torchquilt.artifact.script import MAIN, is_script, module_named, module_of, path_in
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
+from torchquilt.guards.members import HEAP_TYPE
 from torchquilt.transforms.toolkit.naming import name_of, named
 
 #: What pickling an arbitrary object raises.
 UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-#: The flag of a class that is not built into the interpreter.
-HEAP_TYPE = 1 << 9
 _READS = ("LOAD_GLOBAL", "LOAD_NAME")
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__dict__")
 _CLASS_BOOKKEEPING = ("__dict__", "__weakref__", "_abc_impl", "__annotations__", "__orig_bases__")

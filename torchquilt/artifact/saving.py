@@ -5,18 +5,19 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from torchquilt._compat import dynamo
+from torchquilt._compat.lock import compile_lock
 from torchquilt.artifact import archive, model
 from torchquilt.artifact.frames import frames_data
 from torchquilt.artifact.lowerings import Retrace, defining_modules, lowerings_data
 from torchquilt.artifact.machine import describe_needs
 from torchquilt.artifact.passes import passes_data
 from torchquilt.artifact.script import MAIN
-from torchquilt.artifact.signatures import Signatures
+from torchquilt.artifact.sources import provenance_of, traced_sources
 from torchquilt.artifact.values import Encoder
 from torchquilt.artifact.writer import writing
 from torchquilt.errors import QuiltWarning
 from torchquilt.front.dispatch import Dispatcher
+from torchquilt.views.report import Report
 
 OUTLINE, PASSES = "model.json", "passes.json"
 GRAPHS, FRAMES, NATIVE = "graphs.json", "frames.json", "native.json"
@@ -28,7 +29,7 @@ def save(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> No
     if manifest["retrace"]:
         message = f"This model will be traced again when it is loaded: {manifest['retrace']}."
         warnings.warn(message, QuiltWarning, stacklevel=3)
-    if weights and (outdated := Signatures.of(dispatcher).outdated()):
+    if weights and (outdated := dispatcher.signatures.outdated()):
         warnings.warn(
             f"No saved signature accepts the model as it is now ({outdated}). Call it once more "
             "before you save it.",
@@ -54,14 +55,16 @@ def save(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> No
 
 def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> dict[str, Any]:
     """Write the artifact, and return the fields of its manifest."""
-    from torchquilt.views.report import Report
-
-    tracer, rules = dispatcher.tracer, Signatures.of(dispatcher)
-    backend, encode = tracer.backend, Encoder(rules.script)
+    tracer, rules, origin = (
+        dispatcher.tracer,
+        dispatcher.signatures,
+        provenance_of(dispatcher.tracer),
+    )
+    backend, encode = tracer.backend, Encoder(origin.script)
     members: dict[str, Any] = {}
     unstored: list[str] = []
     retrace = None
-    with dynamo.convert_frame.compile_lock:
+    with compile_lock():
         for lowering in backend.lowerings.values():
             lowering.compile_backward()
         transforms, unnamed = passes_data(backend.pipeline, encode)
@@ -70,9 +73,9 @@ def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> d
             members[FRAMES], unstored = frames_data(dispatcher, encode)
         except Retrace as reason:
             retrace = str(reason)
-        signatures, sources = list(map(rules.describe, rules.frames)), rules.sources()
+        signatures, sources = list(map(rules.describe, rules.frames)), traced_sources(tracer)
     pickle, tensors, script = (
-        model.pickled(tracer.model, rules.script) if weights else (b"", None, None)
+        model.pickled(tracer.model, origin.script) if weights else (b"", None, None)
     )
     members[OUTLINE] = {"outline": model.outline(tracer.model), "script": script}
     members[PASSES] = {"unnamed": unnamed, "imports": sorted({*defining_modules(encode)} - {MAIN})}
@@ -84,10 +87,10 @@ def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> d
     manifest = {
         **describe_needs({port.device for port in ports if port.device}, members.get(NATIVE)),
         "model": {"kind": kind, "name": model.name_of_model(tracer.model), "weights": weights},
-        "options": {"dynamic": tracer.dynamic, "fullgraph": tracer.fullgraph},
+        "options": tracer.options,
         "transforms": transforms,
         "signatures": signatures,
-        "unstored_guards": list(dict.fromkeys([*rules.unstored, *unstored])),
+        "unstored_guards": list(dict.fromkeys([*origin.unstored_guards, *unstored])),
         "pickled_weights": [] if tensors is None else tensors.pickled,
         "unstored_hooks": [] if tensors is None else model.hooked(tracer.model, tensors),
         "retrace": retrace,

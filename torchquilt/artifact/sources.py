@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torchquilt.artifact.script import MAIN, is_stand_in, module_named
-from torchquilt.front.dispatch import enter
+from torchquilt.front.dispatch import OUTERMOST
+from torchquilt.front.tracer import Tracer
 from torchquilt.regions.canonical import code_digest, digest
 
 _MAX_WRAPPERS = 32
@@ -31,12 +32,33 @@ class TracedSource(NamedTuple):
         return f"{self.module}.{self.name} ({self.file}:{self.line})"
 
 
-def traced_sources(codes: Iterable[types.CodeType], script: types.ModuleType) -> list[TracedSource]:
-    """Describe ``codes``. ``script`` stands for ``__main__``."""
+class Provenance(NamedTuple):
+    """What a model's file said of it. A loaded model's scope keeps one, under this class."""
+
+    #: Stands for the ``__main__`` that the model came from.
+    script: types.ModuleType
+    sources: Sequence[TracedSource] = ()
+    unstored_guards: Sequence[str] = ()
+
+
+def provenance_of(tracer: Tracer) -> Provenance:
+    """Where ``tracer``'s model came from: a file, or this process."""
+    return tracer.backend.scope.state.get(Provenance) or Provenance(sys.modules[MAIN])
+
+
+def traced_sources(tracer: Tracer) -> list[TracedSource]:
+    """The functions that were traced, here or before the model was saved."""
+    script, loaded, _ = provenance_of(tracer)
+    frames = (frame for versions in tracer.frames.values() for frame in versions)
+    fresh = _described((code for frame in frames for code in frame.traced_code), script)
+    return list(dict.fromkeys([*loaded, *fresh]))
+
+
+def _described(codes: Iterable[types.CodeType], script: types.ModuleType) -> list[TracedSource]:
     loaded = ((name, getattr(module, "__dict__", {})) for name, module in list(sys.modules.items()))
     homes = {s.get("__file__"): name for name, s in loaded if s.get("__name__") == name}
     found = set()
-    for code in set(codes) - {enter.__code__}:
+    for code in set(codes) - {OUTERMOST}:
         name, checksum = homes.get(code.co_filename, MAIN), code_digest(code)
         module = module_named(name, script)
         # Tracing patches some of torch's own functions, though never a layer's forward.

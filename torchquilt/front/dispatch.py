@@ -1,26 +1,23 @@
-"""The way in: from a call's arguments to its traced code."""
+"""The way in: pick the traced code for a call, have it traced if there is none, and run it."""
 
 from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from torchquilt._compat import dynamo
 from torchquilt.front.names import parameter_names
+from torchquilt.front.signatures import Signatures
 from torchquilt.front.tracer import FrameHook, Tracer
-from torchquilt.front.tracing.failures import is_failure
 from torchquilt.front.tracing.frame import Call, Frame
-from torchquilt.guards.ambient import is_untraceable
-from torchquilt.guards.check import MODEL, Locals
+from torchquilt.guards.check import first_accepting, is_untraceable
 from torchquilt.guards.lookups import GLOBAL_HOOKS
+from torchquilt.guards.paths import MODEL, Locals
 from torchquilt.regions.scope import Trace
-
-if TYPE_CHECKING:
-    from torchquilt.artifact.signatures import Signatures
 
 _NOTHING = "it breaks the graph wherever it computes, so nothing was compiled"
 
@@ -31,32 +28,39 @@ def enter(quilt_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return quilt_model(*args, **kwargs)
 
 
+OUTERMOST = enter.__code__
+
+
 class Dispatcher:
-    """Runs one model through its tracer."""
+    """Runs one model through its traces. When it is dropped, so is all that the model holds."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         #: The outermost frame's globals. Dynamo adds to them, so each model has its own.
         self.globals: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
-        #: Picks the frame for a call. It may spell the call's arguments another way.
-        self.select: Callable[[types.CodeType, Locals], Frame | None] = tracer.find
-        #: The rules of a model that was loaded or compiled ahead of time.
-        self.signatures: Signatures | None = None
+        self.signatures = Signatures(tracer, OUTERMOST)
+        #: Whether a call's guards are checked.
+        self.checking = True
         self._forward: Any = None
         self._hook = FrameHook(tracer)
         #: The skipped functions that ``explain()`` already lists.
         self.reported: set[types.CodeType] = set()
-        dynamo.skip_code(enter.__code__)
+        dynamo.skip_code(OUTERMOST)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], model: Any = None) -> Any:
         """Call the model, or the method of it that is given as ``model``."""
         model = self.tracer.model if model is None else model
         outer_hook = dynamo.set_eval_frame(None)
         try:
-            if is_untraceable():
-                return self._run_eagerly(model, args, kwargs)
             local = {MODEL: model, "args": args, "kwargs": kwargs}
-            frame = self.select(enter.__code__, local)
+            frames = self.tracer.frames.get(OUTERMOST, [])
+            frame = first_accepting(frames, local) if self.checking else None
+            if frame is None:
+                if is_untraceable():
+                    return self._run_eagerly(model, args, kwargs)
+                frame, local = self._match(local)
+            elif frame is not frames[0]:
+                self.tracer.try_first(frame)
             if frame is None or frame.broken:
                 return self._run_tracing(frame, local)
             run = types.FunctionType(frame.code, self.globals)
@@ -77,18 +81,24 @@ class Dispatcher:
     def __del__(self) -> None:
         self.tracer.backend.scope.close()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """The outermost frame for these arguments."""
-        local = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
-        return Call(enter.__code__, self.globals, local)
-
     def frame_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
         """The outermost frame's version for these arguments, traced now if need be."""
-        return self._frame_for(self.call(args, kwargs).locals)
+        if is_untraceable():
+            return None
+        local = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
+        return self._match(local)[0] or self._frame_for(local)
+
+    def _match(self, local: Locals) -> tuple[Frame | None, Locals]:
+        """For a loaded model, the signature that a call fits otherwise than to the letter."""
+        matcher, frames = self.signatures.matcher, self.tracer.frames.get(OUTERMOST, ())
+        if matcher is None:
+            return None, local
+        frame, local = (None, local) if self.checking else matcher.unchecked(frames, local)
+        return (frame, local) if frame else matcher.in_other_spelling(frames, local)
 
     def _frame_for(self, local: Locals) -> Frame | None:
         with self._marked_dynamic(local["args"], local["kwargs"]):
-            return self.tracer.frame_for(Call(enter.__code__, self.globals, local))
+            return self.tracer.frame_for(Call(OUTERMOST, self.globals, local))
 
     def _run_eagerly(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
@@ -100,10 +110,11 @@ class Dispatcher:
         """Run a call that may need tracing, at its start or after a graph break."""
         tracer, scope = self.tracer, self.tracer.backend.scope
         traces, skipped = scope.stats.traces, set(tracer.skipped)
+        self.signatures.note_start(local)
         if frame is None:
             frame = self._frame_for(dict(local))
         run = enter if frame is None else types.FunctionType(frame.code, self.globals)
-        hooked = frame.broken if frame else enter.__code__ in tracer.skipped
+        hooked = frame.broken if frame else OUTERMOST in tracer.skipped
         try:
             dynamo.set_eval_frame(self._hook if hooked and not tracer.fullgraph else None)
             try:
@@ -122,9 +133,9 @@ class Dispatcher:
 
     def _report_skipped(self) -> None:
         scope = self.tracer.backend.scope
-        for code, (reason, line) in list(self.tracer.skipped.items()):
-            where = "the model" if code == enter.__code__ else code.co_qualname
-            if is_failure(reason):
+        for code, (reason, line, failed) in list(self.tracer.skipped.items()):
+            where = "the model" if code == OUTERMOST else code.co_qualname
+            if failed:
                 scope.fall_back(where, reason, line)
             elif reason and code not in self.reported:
                 self.reported.add(code)

@@ -14,7 +14,7 @@ from torchquilt._compat.lock import is_compiling_here
 #: What a compiled module has of ours that a model might have too.
 SHARED_NAMES = (
     *("original", "pipeline", "regions", "stats", "explain", "save"),
-    *("guard_check", "disable_guard_check", "source_info", "_dispatcher", "_scope", "_signatures"),
+    *("guard_check", "disable_guard_check", "source_info", "_dispatcher", "_scope"),
 )
 _set_class = vars(object)["__class__"].__set__
 

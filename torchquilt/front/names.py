@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from torchquilt.guards.check import MODEL
+from torchquilt.guards.paths import MODEL
+from torchquilt.guards.spelling import signature_of
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 
 _SIMPLIFICATIONS = [
@@ -30,11 +31,7 @@ _SIMPLIFICATIONS = [
 
 def parameter_names(model: Any, *, keywords: bool = False) -> list[str]:
     """The names of the arguments that ``model`` takes by position, and perhaps by keyword."""
-    try:
-        signature = inspect.signature(
-            model.forward if isinstance(model, torch.nn.Module) else model
-        )
-    except (TypeError, ValueError):
+    if (signature := signature_of(model)) is None:
         return []
     return [
         p.name

@@ -17,12 +17,13 @@ from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
 from torchquilt.front.names import Names, parameter_names
-from torchquilt.front.tracing.failures import Unguardable, skipped_for
+from torchquilt.front.tracing.failures import Skipped, Unguardable, skipped_for
 from torchquilt.front.tracing.frame import (
     Call,
     Frame,
     left_unmarked,
     line_of,
+    methods_noted,
     modes_set_aside,
     run_dynamo,
     summary,
@@ -30,13 +31,11 @@ from torchquilt.front.tracing.frame import (
 )
 from torchquilt.front.tracing.handlers import handlers_honoured
 from torchquilt.front.tracing.python_state import break_graph, python_state_followed
-from torchquilt.guards import ambient
-from torchquilt.guards.check import MODEL, Locals
+from torchquilt.guards.check import Failure, first_accepting, is_untraceable, settings
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.lookups import lookup_guards
-from torchquilt.guards.paths import LOCALS, Values
+from torchquilt.guards.paths import LOCALS, MODEL, Locals, Values
 from torchquilt.regions.scope import Trace, log
-from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
 
 #: How many versions of one function are traced. Calls that fit none of them then run eagerly.
@@ -46,15 +45,17 @@ MAX_VERSIONS = 32
 class Tracer:
     """Keeps one compiled model's traced frames. It shares none with torch or another model."""
 
-    def __init__(self, model: Any, backend: Backend, dynamic: bool | None, fullgraph: bool) -> None:
+    def __init__(
+        self, model: Any, backend: Backend, *, dynamic: bool | None, fullgraph: bool
+    ) -> None:
         self.model = model
         self.backend = backend
         self.dynamic = dynamic
         self.fullgraph = fullgraph
         #: The versions of each function. Code objects compare by content.
         self.frames: dict[types.CodeType, list[Frame]] = {}
-        #: Functions that run as Python, with why and where. No reason: they compute nothing.
-        self.skipped: dict[types.CodeType, tuple[str, SourceLine | None]] = {}
+        #: The functions that run as Python.
+        self.skipped: dict[types.CodeType, Skipped] = {}
         #: Asked before anything is traced. It may raise, or return a frame from elsewhere.
         self.on_miss: Callable[[Call], Frame | None] | None = None
         #: Whether nothing more may be traced. What ``on_miss`` lets pass then runs as Python.
@@ -65,15 +66,22 @@ class Tracer:
         backend.scope.parameters = tuple(parameter_names(model, keywords=True))
         backend.scope.on_close(self._uninstall)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a copy of this model is made with."""
+        return {"dynamic": self.dynamic, "fullgraph": self.fullgraph}
+
     def find(self, code: types.CodeType, local: Locals) -> Frame | None:
         """The version of ``code`` that accepts these locals."""
-        frames = self.frames.get(code, [])
-        for frame in frames:
-            if frame.guards.holds(local):
-                if frame is not frames[0]:
-                    self.frames[code] = [frame, *(each for each in frames if each is not frame)]
-                return frame
-        return None
+        frame = first_accepting(frames := self.frames.get(code, []), local)
+        if frame is not None and frame is not frames[0]:
+            self.try_first(frame)
+        return frame
+
+    def try_first(self, frame: Frame) -> None:
+        """Put ``frame`` before its function's other versions."""
+        others = (each for each in self.frames.get(frame.original, ()) if each is not frame)
+        self.frames[frame.original] = [frame, *others]
 
     def frame_for(self, call: Call) -> Frame | None:
         """The version to run for ``call``, traced now if need be. None means: run it as it is."""
@@ -96,22 +104,21 @@ class Tracer:
             for name in frame.graphs.keys() & frame.installed.keys():
                 hidden = frame.installed[name]
                 frame.globals[name] = getattr(hidden, "_torchdynamo_orig_callable", hidden)
-        self.frames[frame.original] = [frame, *self.frames.get(frame.original, ())]
+        self.try_first(frame)
 
-    def refusal(self, frame: Frame, call: Call) -> str:
-        """Why ``frame`` does not accept ``call``, in the user's names."""
-        failure = frame.guards.failure(call.locals)
-        if failure is None:
-            return "it is accepted"
+    def refusal(self, frame: Frame, call: Call) -> Failure:
+        """Why ``frame`` did not accept ``call``, in the user's names."""
+        unsteady = Failure("a value", "it to stay the same", "one that changes as it is read")
+        what, expected, got = frame.guards.failure(call.locals) or unsteady
         names = Names.of_call(self.model, call.locals)
-        return f"{names(failure.what)}: expected {names(failure.expected)}, got {failure.got}"
+        return Failure(names(what), names(expected), got)
 
     def _trace_or_give_up(self, call: Call) -> Frame | None:
         scope, where = self.backend.scope, self._where(call)
         earlier = self.frames.get(call.code, ())
         changed = self.refusal(earlier[0], call) if earlier else None
         if changed and len(earlier) >= MAX_VERSIONS:
-            what = changed.partition(": expected")[0]
+            what = changed.what
             scope.fall_back(where, f"traced {MAX_VERSIONS} times, and {what} has changed again")
             return None
         try:
@@ -123,7 +130,7 @@ class Tracer:
             return None
         name = next(iter(frame.graphs.values()), where)
         if changed:
-            scope.traces.append(Trace("retrace", name, changed))
+            scope.traces.append(Trace("retrace", name, str(changed)))
         if frame.broken and all(frame.broken != (t.reason, t.source) for t in scope.traces):
             scope.traces.append(Trace("break", name, *frame.broken))
         self.add(frame)
@@ -143,24 +150,23 @@ class Tracer:
         tensor_methods: set[str] = set()
 
         def compile_graph(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-            calls = (node for node in graph_module.graph.nodes if node.op == "call_method")
-            tensor_methods.update(str(node.target) for node in calls)
             run, name = self.backend.compile(graph_module, inputs, names)
             graphs[graph_module.meta.get("backend_id", name)] = name
             return run
 
-        settings = ambient.settings()
+        modes = settings()
         with tracing(self._sizes_seen, self.dynamic), left_unmarked(self.model):
             with (
                 modes_set_aside(),
                 python_state_followed(self._object),
                 handlers_honoured(self._object),
+                methods_noted(tensor_methods),
                 blocks.intercepting(),
             ):
                 traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
             output = traced.tracer_output.output_graph
             with dynamo.compile_context(dynamo.CompileContext(output.dynamo_compile_id)):
-                guards = Extraction(output).guards(traced, call.code, settings)
+                guards = Extraction(output).guards(traced, call.code, modes)
         block_guards, objects, block_code = blocks.outcome(output)
         guards.guards = in_order([*guards.guards, *block_guards])
         guards.roots["objects"].update(objects)
@@ -236,7 +242,7 @@ class FrameHook:
         if _never_traced(python_frame):
             return dynamo.ConvertFrameReturn()
         call = Call(code, python_frame.f_globals, python_frame.f_locals, python_frame.closure or ())
-        worthwhile = not ambient.is_untraceable() and (
+        worthwhile = not is_untraceable() and (
             code in self._tracer.frames or dynamo.convert_frame.has_tensor_in_frame(python_frame)
         )
         frame = self._tracer.frame_for(call) if worthwhile else None

@@ -1,22 +1,23 @@
-"""All the guards of one traced frame, and the two ways to check them: in full, and quickly."""
+"""Check a call against a traced frame's guards, and against the modes that it was traced in."""
 
+import itertools
+import json
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from torchquilt.guards.ambient import Ambient
-from torchquilt.guards.guard import TESTS, Guard, complaint, demand
-from torchquilt.guards.paths import LOCALS, Path, Values, expression, getter, vocabulary
-from torchquilt.guards.watch import Watch, tensor_check
+from torchquilt._compat import dynamo
+from torchquilt.guards.guard import Guard, complaint, tester
+from torchquilt.guards.paths import LOCALS, MODEL, Locals, Path, Values, expression, vocabulary
+from torchquilt.guards.quick import Quick, quick_check
+from torchquilt.guards.watch import Watch
+from torchquilt.regions.scope import log
 
-Locals = dict[str, Any]
-
-#: The local that holds the model or function itself, in the outermost frame.
-MODEL = "quilt_model"
-_MAX_WATCHES = 512
+_MAX_QUICK_CHECKS = 512
 
 
 class Failure(NamedTuple):
@@ -25,6 +26,70 @@ class Failure(NamedTuple):
     what: str
     expected: str
     got: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: expected {self.expected}, got {self.got}"
+
+
+def is_untraceable() -> bool:
+    """Whether a dispatch mode, ``torch.func``, forward-mode AD or ``torch.jit.trace`` is active."""
+    forward_level = torch.autograd.forward_ad._current_level
+    watched = dynamo.dispatch_modes() or dynamo.functorch_depth() or dynamo.is_jit_tracing()
+    return bool(watched or forward_level >= 0)
+
+
+def _modes() -> tuple[Any, ...]:
+    """What torch's own record of the global state leaves out."""
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.utils._device.CURRENT_DEVICE,
+        [type(mode).__qualname__ for mode in dynamo.function_modes()],
+        is_untraceable(),
+    )
+
+
+_MODE_NAMES = (
+    "inference mode",
+    "CPU autocast",
+    "CUDA autocast",
+    "default device",
+    "modes",
+    "transforms",
+)
+
+
+def settings() -> dict[str, Any]:
+    """The state as it is now, in a form that JSON can hold."""
+    ours = dict(zip(_MODE_NAMES, map(str, _modes()), strict=True))
+    return {**ours, **json.loads(dynamo.GlobalStateGuard().__getstate__())}
+
+
+class Ambient:
+    """Holds while each setting that it names, such as grad mode, has the value that it names."""
+
+    def __init__(self, expected: dict[str, Any]) -> None:
+        self.expected = expected
+        self._accepted: tuple[Any, tuple[Any, ...]] | None = None
+
+    def holds(self) -> bool:
+        """Whether the state is as expected."""
+        accepted = self._accepted
+        if accepted is not None and accepted[0].check() and accepted[1] == _modes():
+            return True
+        if self.difference() is not None:
+            return False
+        self._accepted = dynamo.GlobalStateGuard(), _modes()
+        return True
+
+    def difference(self) -> Failure | None:
+        """The first setting that differs."""
+        now = settings()
+        for name, expected in self.expected.items():
+            if now.get(name) != expected:
+                return Failure(name.replace("_", " "), str(expected), str(now.get(name)))
+        return None
 
 
 @dataclass(eq=False)
@@ -45,36 +110,40 @@ class Guards:
     foreign_check: Callable[[Locals], bool] | None = None
 
     def __post_init__(self) -> None:
+        #: The locals that hold long-lived objects. Each choice of them has its own quick check.
         self._anchors: list[str] | None = None
-        self._quick: dict[tuple[int, ...], _Quick] = {}
+        self._quick: dict[tuple[int, ...], Quick] = {}
         self._replacements: Counter[Path] = Counter()
 
     def holds(self, local: Locals) -> bool:
-        """Whether the guards accept a call with these locals."""
+        """Whether the guards accept a call with these locals: ``failure(local) is None``.
+
+        A call that passes in full leaves a quick check behind for the next.
+        """
         if not self.ambient.holds():
             return False
-        key = tuple([id(local.get(name)) for name in self._anchors or ()])
-        quick = self._quick.get(key)
+        quick, raised = self._quick.get(self._key(local)), None
         if quick is not None:
-            # A path that is gone, or a value of another type, raises whatever it likes.
             try:
                 if not quick.changing_hold(local):
                     return False
-                if quick.watch.quiet():
+                if _is_quiet(quick.watch):
                     return True
-            except Exception:
-                pass
+            # A path that is gone, or a value of another type, raises whatever it likes.
+            except Exception as error:
+                raised = repr(error)
         values = Values({**self.roots, LOCALS: local})
         if self._first_failure(values, local) is not None:
             return False
+        if raised:
+            log.info("the guards hold, but their quick check raised %s", raised)
         self._prepare(values, local, quick)
         return True
 
     def failure(self, local: Locals) -> Failure | None:
         """The first guard that refuses a call with these locals, if one does."""
-        if difference := self.ambient.difference():
-            return Failure(*difference)
-        return self._first_failure(Values({**self.roots, LOCALS: local}), local)
+        values = Values({**self.roots, LOCALS: local})
+        return self.ambient.difference() or self._first_failure(values, local)
 
     def _first_failure(self, values: Values, local: Locals) -> Failure | None:
         if failure := first_failure(self.guards, values):
@@ -93,122 +162,59 @@ class Guards:
             return Failure(", ".join(self.foreign), "what was traced", "something else")
         return None
 
-    def _prepare(self, values: Values, local: Locals, stale: "_Quick | None") -> None:
-        """Sort the guards into those on this call's arguments and those that a watch can cover."""
+    def _key(self, local: Locals) -> tuple[int, ...]:
+        return tuple(map(id, map(local.get, self._anchors or ())))
+
+    def _prepare(self, values: Values, local: Locals, stale: Quick | None) -> None:
         if self._anchors is None:
             self._anchors = [
                 name for name, v in local.items() if name == MODEL or isinstance(v, torch.nn.Module)
             ]
         if stale is not None:
-            self._replacements.update(stale.watch.replaced(stale.lasting, values))
-        anchors = {(LOCALS, f"{{0}}[{name!r}]") for name in self._anchors}
-        lasts: dict[Path, bool] = {}
-        for path in sorted(values, key=len):
-            if len(path) == 1 or path in anchors:
-                lasts[path] = path != (LOCALS,)
-            else:
-                # Bound methods and the like are made afresh on each access.
-                lasts[path] = (
-                    lasts[path[:-1]]
-                    and self._replacements[path] < 2
-                    and getter(path[-1])(values[path[:-1]]) is values[path]
-                )
-        watched: list[Guard] = []
-        changing: dict[tuple[Any, ...], Guard] = {}
-        # A class lasts however it was reached: another guard holds each call to that class.
-        classes = [(values[g.path], g) for g in self.guards if g.kind == "members"]
-        for guard in self.guards:
-            path = guard.path
-            if guard.kind == "members":
-                continue
-            if lasts[path] and (guard.kind != "same" or lasts[guard.expected]):
-                watched.append(guard)
-                continue
-            # The watch shows that many paths still meet in one object, such as a model's config.
-            end = next((n for n in range(len(path), 0, -1) if lasts[path[:n]]), 0)
-            start = id(values[path[:end]]) if end else None
-            changing.setdefault((start, path[end:], demand(guard)), guard)
-        steps = [p for p, lasting in lasts.items() if lasting and len(p) > 1 and p not in anchors]
-        check = self._compile(changing.values(), values, lasts)
-        for path in [path for path in values if not lasts[path]]:
-            del values[path]
-        values.forget_roots()
-        if len(self._quick) >= _MAX_WATCHES:
+            self._replacements.update(stale.watch.replaced(values))
+        if len(self._quick) >= _MAX_QUICK_CHECKS:
             self._quick.clear()
-        key = tuple(id(local.get(name)) for name in self._anchors)
-        self._quick[key] = _Quick(check, Watch(watched, steps, values, classes), steps)
-
-    def _compile(
-        self, guards: Iterable[Guard], values: Values, lasts: dict[Path, bool]
-    ) -> Callable[[Locals], bool]:
-        """One function that tests the guards whose values differ from call to call."""
-        namespace = {**vocabulary(), **self.roots}
-        names: dict[Path, str] = {(LOCALS,): LOCALS}
-        lines: list[str] = []
-
-        def constant(value: Any) -> str:
-            namespace[name := f"c{len(namespace)}"] = value
-            return name
-
-        def found(path: Path) -> str:
-            if path not in names and len(path) == 1:
-                names[path] = constant(values[path])
-            elif path not in names:
-                step = path[-1].format(found(path[:-1]))
-                names[path] = f"v{len(names)}"
-                lines.append(f"{names[path]} = {step}")
-            return names[path]
-
-        for path, kind, expected in guards:
-            value = found(path)
-            if kind == "same":
-                test = f"{value} is {found(expected)}"
-            else:
-                test = f"{constant(TESTS[kind])}({value}, {constant(expected)})"
-            if kind == "type":
-                test = f"(type({value}) is {constant(expected.value)} or {test})"
-            elif kind == "equals":
-                test = f"({value} is {constant(expected)} or {test})"
-            elif kind == "lacks":
-                test = f"(type({value}) is dict and {constant(expected)} not in {value} or {test})"
-            elif kind == "keys" and all(type(key) is str for key in expected):
-                test = f"(type({value}) is dict and [*{value}] == {constant(expected)} or {test})"
-            elif kind == "tensor" and _is_dense(values[path]):
-                test = f"({constant(tensor_check(values[path]))}({value}) or {test})"
-            lines.append(f"if not {test}: return False")
-        if ids := [f"id({found(path)})" for path in self.distinct if not lasts[path]]:
-            others = constant({id(values[path]) for path in self.distinct if lasts[path]})
-            lines.append(f"ids = {{{', '.join(ids)}}}")
-            lines.append(f"if len(ids) < {len(ids)} or not ids.isdisjoint({others}): return False")
-        lines += [f"if not ({condition}): return False" for condition in self.sizes]
-        lines.append(f"return {constant(self.foreign_check)}(L)" if self.foreign else "return True")
-        source = "\n    ".join(["def hold(L):", *lines])
-        exec(compile(source, "<quilt guards>", "exec"), namespace)
-        hold: Callable[[Locals], bool] = namespace.pop("hold")
-        return hold
+        moving = {path for path, count in self._replacements.items() if count >= 2}
+        self._quick[self._key(local)] = quick_check(self, values, self._anchors, moving)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return plain and tensor.layout is torch.strided and not tensor.is_nested
+def _is_quiet(watch: Watch) -> bool:
+    """True if nothing has changed. False says only that the guards must be read in full."""
+    objects, tensors = watch.object_stamp, watch.tensor_stamp
+    found = map(operator.call, watch.getters, watch.parents)
+    return (
+        (objects.read(watch.objects) == objects.passed or watch.objects_hold())
+        and all(map(operator.is_, found, watch.children))
+        and (tensors.read(watch.tensors) == tensors.passed or watch.tensors_hold())
+        and all(itertools.starmap(operator.call, watch.rechecks))
+    )
 
 
-class _Quick(NamedTuple):
-    changing_hold: Callable[[Locals], bool]
-    watch: Watch
-    lasting: list[Path]
+class HasGuards(Protocol):
+    """A traced frame, as far as choosing one goes."""
+
+    guards: Guards
+
+
+Guarded = TypeVar("Guarded", bound=HasGuards)
+
+
+def first_accepting(frames: Iterable[Guarded], local: Locals) -> Guarded | None:
+    """The first of ``frames`` whose guards hold for these locals."""
+    for frame in frames:
+        if frame.guards.holds(local):
+            return frame
+    return None
 
 
 def first_failure(guards: Iterable[Guard], values: Values) -> Failure | None:
     """The first of ``guards`` that does not hold for ``values``."""
     for guard in guards:
         path, kind, expected = guard
+        test = tester(kind)
         try:
             value = values[path]
-            if kind == "same":
-                if value is not values[expected]:
-                    return Failure(expression(path), expression(expected), "another object")
-            elif not TESTS[kind](value, expected):
+            if not test(value, values[expected] if kind == "same" else expected):
                 return Failure(expression(path), *complaint(guard, value))
         # The path runs the user's properties on values that were never traced.
         except Exception as error:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.guards.ambient import Ambient
-from torchquilt.guards.check import Guards
+from torchquilt.guards.check import Ambient, Guards
 from torchquilt.guards.guard import Guard, Identity, TensorKind, contains, keys_of, tensor_facts
 from torchquilt.guards.libraries import is_incidental
 from torchquilt.guards.paths import LOCALS, Path, Values

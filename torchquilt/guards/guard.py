@@ -1,6 +1,7 @@
 """One guard: a path, a kind of test, and what the test expects."""
 
 import enum
+import functools
 import math
 import types
 from collections import OrderedDict
@@ -11,16 +12,16 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt.guards.members import changed_member
-from torchquilt.guards.paths import Path
+from torchquilt.guards.paths import Path, expression
 from torchquilt.regions.canonical import code_digest, dotted_name
 
 _ABSENT = object()
 
 
 class Guard(NamedTuple):
-    """``TESTS[kind](value at path, expected)`` must be true.
+    """The value at ``path`` must pass the test that ``KINDS`` gives for ``kind``.
 
-    The kind ``"same"`` is apart: it expects another path, which must lead to the same object.
+    The kind ``"same"`` expects another path, and is tested against the value there.
     """
 
     path: Path
@@ -104,7 +105,8 @@ def tensor_facts(t: torch.Tensor) -> tuple[Any, ...]:
     return t.dtype, t.device, t.requires_grad, layout, t.is_conj(), t.is_neg(), t.shape, strides
 
 
-def _is_tensor_like(value: torch.Tensor, expected: TensorKind) -> bool:
+def is_tensor_like(value: torch.Tensor, expected: TensorKind) -> bool:
+    """Whether ``value`` is of the kind ``expected``."""
     facts = tensor_facts(value)
     if facts == expected:
         return True
@@ -140,22 +142,37 @@ def contains(collection: Any, key: Any) -> bool:
     return dict.__contains__(collection, key) if isinstance(collection, dict) else key in collection
 
 
-TESTS: dict[str, Callable[[Any, Any], bool]] = {
-    "type": lambda value, expected: expected.matches(type(value)),
-    "is": lambda value, expected: expected.matches(value),
-    "equals": equal,
-    "tensor": _is_tensor_like,
-    "length": lambda value, expected: len(value) == expected,
-    "keys": lambda value, expected: equal(keys_of(value), expected),
-    "keys in any order": lambda value, expected: dict.keys(value) == expected,
-    "contains": contains,
-    "lacks": lambda value, key: not contains(value, key),
-    "lacks all": lambda value, keys: keys.isdisjoint(value),
-    "members": lambda cls, expected: changed_member(cls, expected) is None,
-    "has attribute": hasattr,
-    "lacks attribute": lambda value, name: not hasattr(value, name),
-    "not None": lambda value, _: value is not None,
+#: Each kind's test, as an expression of the value ``{0}`` and what is expected ``{1}``. The full
+#: check, the quick one and the watch all run this text.
+KINDS = {
+    "type": "type({0}) is {1}.value or {1}.matches(type({0}))",
+    "is": "{0} is {1}.value or {1}.matches({0})",
+    "same": "{0} is {1}",
+    "equals": "{0} is {1} or equal({0}, {1})",
+    "tensor": "is_tensor_like({0}, {1})",
+    "length": "len({0}) == {1}",
+    "keys": "equal(keys_of({0}), {1})",
+    "keys in any order": "dict.keys({0}) == {1}",
+    "contains": "{1} in {0} if type({0}) is dict else contains({0}, {1})",
+    "lacks": "{1} not in {0} if type({0}) is dict else not contains({0}, {1})",
+    "lacks all": "{1}.isdisjoint({0})",
+    "members": "changed_member({0}, {1}) is None",
+    "has attribute": "hasattr({0}, {1})",
+    "lacks attribute": "not hasattr({0}, {1})",
+    "not None": "{0} is not None",
 }
+#: The functions that those expressions call.
+FUNCTIONS = {f.__name__: f for f in (equal, is_tensor_like, keys_of, contains, changed_member)}
+#: The file name of code that is made from them.
+GENERATED = "<quilt guards>"
+
+
+@functools.cache
+def tester(kind: str) -> Callable[[Any, Any], bool]:
+    """The test of ``kind``, as a function of the value and what is expected."""
+    source = f"lambda value, expected: {KINDS[kind].format('value', 'expected')}"
+    test: Callable[[Any, Any], bool] = eval(compile(source, GENERATED, "eval"), dict(FUNCTIONS))
+    return test
 
 
 def demand(guard: Guard) -> tuple[str, Hashable]:
@@ -175,6 +192,8 @@ def complaint(guard: Guard, value: Any) -> tuple[str, str]:
         case "is":
             same = describe(value) == repr(expected)
             return repr(expected), "another one" if same else describe(value)
+        case "same":
+            return expression(expected), "another object"
         case "equals":
             return _brief(expected), _brief(value)
         case "tensor":

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+#: The flag of a class that is not built into the interpreter.
+HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
 
 
 def is_changeable(cls: type) -> bool:
     """Whether attributes can be set on ``cls``."""
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return cls.__flags__ & (HEAP_TYPE | _IMMUTABLE_TYPE) == HEAP_TYPE
 
 
 def changeable_classes(cls: type) -> list[type]:

@@ -16,8 +16,16 @@ from torchquilt._compat import dynamo
 Path = tuple[str, ...]
 
 LOCALS = "L"
+Locals = dict[str, Any]
+#: The local that holds the model or function itself, in the outermost frame.
+MODEL = "quilt_model"
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)|(?:getattr|object\.__getattribute__)\(\{0\}, '([^']*)'\)")
 _ITEM = re.compile(r"\{0\}\[(-?\d+|'[^'{}\\]*')\]")
+
+
+def local_path(name: str) -> Path:
+    """The path of one of the frame's locals."""
+    return LOCALS, f"{{0}}[{name!r}]"
 
 
 def class_dict(cls: type) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import torch
 
 from torchquilt.guards.check import Guards
 from torchquilt.guards.guard import equal
-from torchquilt.guards.paths import LOCALS
+from torchquilt.guards.paths import local_path
 
-ARGS, KWARGS = (LOCALS, "{0}['args']"), (LOCALS, "{0}['kwargs']")
+ARGS, KWARGS = local_path("args"), local_path("kwargs")
 _PLAIN = (type(None), bool, int, float, str)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -17,35 +17,40 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.guards.guard import TESTS, Guard, demand
-from torchquilt.guards.members import is_changeable
+from torchquilt.guards.guard import Guard, demand, tester
+from torchquilt.guards.members import HEAP_TYPE, is_changeable
 from torchquilt.guards.paths import Path, Values, attribute_of, class_dict, getter, is_item
 from torchquilt.runners import stamps
 
 _IMMUTABLE = (types.NoneType, bool, int, float, str, bytes, frozenset, torch.dtype, torch.device)
-_HEAP_TYPE = 1 << 9
+#: What these lead to from one object never changes.
+_FIXED_STEPS = ("{0}.__closure__", "class_dict({0})")
 
-#: A path, a test, and the test's two arguments.
-_Recheck = tuple[Path, Callable[[Any, Any], bool], Any, Any]
+#: A test, and its two arguments.
+_Recheck = tuple[Callable[[Any, Any], bool], Any, Any]
 
 
 class Watch:
-    """Watches ``guards``, which all hold for ``values``. It keeps those values alive."""
+    """What to read to see that ``guards`` still hold for ``values``, which it keeps alive.
+
+    They do while both stamps pass, each of ``getters`` leads from its parent to its child, and
+    ``rechecks`` pass.
+    """
 
     def __init__(
         self,
         guards: Iterable[Guard],
-        paths: Iterable[Path],
+        paths: Sequence[Path],
         values: Values,
         classes: Iterable[tuple[type, Guard]],
     ) -> None:
-        self._values = values
+        self._values, self._paths = values, paths
         self._behind: dict[int, list[_Recheck]] = {}
         #: By id: dictionaries, and the objects that have some of them as their ``__dict__``.
         self._versioned: dict[int, dict[Any, Any]] = {}
         self._owned: dict[int, Any] = {}
         self._empty: dict[int, dict[Any, Any]] = {}
-        self._rechecks: list[_Recheck] = []
+        self.rechecks: list[_Recheck] = []
         #: Many paths run through one object, such as a class. What is read of it is read once.
         self._seen: set[tuple[Any, ...]] = set()
         self._steps: list[Path] = []
@@ -59,14 +64,14 @@ class Watch:
                 tensors[id(value)] = value
             elif guard.kind == "type":
                 # Only an instance of a class written in Python can be given another class.
-                if type(value).__flags__ & _HEAP_TYPE:
+                if type(value).__flags__ & HEAP_TYPE:
                     typed[id(value)] = value
             else:
                 self._watch_value(guard, value)
         for cls, guard in classes:
-            self._behind_class(cls, (guard.path, TESTS[guard.kind], cls, guard.expected))
+            self._behind_class(cls, (tester(guard.kind), cls, guard.expected))
         self._seen.clear()
-        self._objects = objects = stamps.Objects(
+        self.objects = objects = stamps.Objects(
             typed=tuple(value for key, value in typed.items() if key not in tensors),
             owners=tuple(self._owned.values()),
             dicts=tuple(each for key, each in self._versioned.items() if key not in self._owned),
@@ -75,33 +80,31 @@ class Watch:
         self._types = list(map(type, objects.typed))
         self._groups = [self._behind[key] for key in (*self._owned, *map(id, objects.dicts))]
         self._versions = _versions(objects)
-        self._getters = [getter(path[-1]) for path in self._steps]
-        self._parents = [values[path[:-1]] for path in self._steps]
-        self._children = [values[path] for path in self._steps]
-        self._tensors = tuple(tensors.values())
-        self._tensor_check = tensor_check(*self._tensors)
-        self._object_stamp, self._tensor_stamp = stamps.of_objects(), stamps.of_tensors()
+        self.getters = [getter(path[-1]) for path in self._steps]
+        self.parents = [values[path[:-1]] for path in self._steps]
+        self.children = [values[path] for path in self._steps]
+        self.tensors = tuple(tensors.values())
+        self._tensor_check = tensor_check(*self.tensors)
+        self.object_stamp, self.tensor_stamp = stamps.of_objects(), stamps.of_tensors()
 
-    def quiet(self) -> bool:
-        """True if nothing has changed. False says only that the guards must be read in full."""
-        found = map(operator.call, self._getters, self._parents)
-        return (
-            self._object_stamp.passes(self._objects_hold, self._objects)
-            and all(map(operator.is_, found, self._children))
-            and self._tensor_stamp.passes(self._tensors_hold, self._tensors)
-            and _all_pass(self._rechecks)
-        )
-
-    def replaced(self, paths: Iterable[Path], now: Values) -> list[Path]:
-        """Those of ``paths`` that lead to another object now, though their parents do not."""
+    def replaced(self, now: Values) -> list[Path]:
+        """The paths that lead to another object now, though their parents do not."""
         was = self._values
         return [
             path
-            for path in paths
-            if path in was and was[path] is not now[path] and was[path[:-1]] is now[path[:-1]]
+            for path in self._paths
+            if was[path] is not now[path] and was[path[:-1]] is now[path[:-1]]
         ]
 
-    def _objects_hold(self, objects: stamps.Objects) -> bool:
+    def objects_hold(self) -> bool:
+        """Whether the objects are as the guards want them, though their stamp may differ."""
+        return self.object_stamp.passes(self._check_objects, self.objects)
+
+    def tensors_hold(self) -> bool:
+        """The same for the tensors."""
+        return self.tensor_stamp.passes(lambda tensors: self._tensor_check(*tensors), self.tensors)
+
+    def _check_objects(self, objects: stamps.Objects) -> bool:
         versions = _versions(objects)
         if versions != self._versions:
             moved = map(operator.ne, versions, self._versions)
@@ -110,24 +113,21 @@ class Watch:
             self._versions = versions
         return not any(objects.sized) and list(map(type, objects.typed)) == self._types
 
-    def _tensors_hold(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._tensor_check(*tensors)
-
     def _watch_step(self, path: Path, typed: dict[int, Any]) -> None:
         step, parent, child = path[-1], self._values[path[:-1]], self._values[path]
-        if type(parent) is tuple or step == "{0}.__closure__" or not self._is_new(id(parent), step):
+        if type(parent) is tuple or step in _FIXED_STEPS or not self._is_new(id(parent), step):
             return
         if step == "type({0})" and not isinstance(parent, torch.Tensor):
             typed[id(parent)] = parent
             return
-        recheck, sound = (path, _leads_to, (getter(step), parent), child), versions_are_sound()
+        recheck, sound = (_leads_to, (getter(step), parent), child), versions_are_sound()
         if sound and is_item(step) and type(parent) in (dict, OrderedDict):
             self._behind_version(parent, recheck)
         elif sound and (name := attribute_of(step)) and _is_own_attribute(parent, name, child):
             self._owned[id(vars(parent))] = typed[id(parent)] = parent
             self._behind_version(vars(parent), recheck)
             if name != "__dict__" and self._is_new(id(cls := type(parent)), name, "in its class"):
-                self._behind_class(cls, (path, _leaves_to_instance, cls, name))
+                self._behind_class(cls, (_leaves_to_instance, cls, name))
         else:
             self._steps.append(path)
 
@@ -138,7 +138,7 @@ class Watch:
             return
         if not self._is_new(id(value), *demand(guard)):
             return
-        recheck = (guard.path, TESTS[guard.kind], value, guard.expected)
+        recheck = (tester(guard.kind), value, guard.expected)
         on_keys = type(value) in (dict, OrderedDict) and "attribute" not in guard.kind
         if on_keys and not value and guard.kind != "lacks":
             self._empty[id(value)] = value
@@ -146,7 +146,7 @@ class Watch:
         elif on_keys and versions_are_sound() and (type(value) is dict or guard.kind != "keys"):
             self._behind_version(value, recheck)
         else:
-            self._rechecks.append(recheck)
+            self.rechecks.append(recheck)
 
     def _is_new(self, *reading: Any) -> bool:
         new = reading not in self._seen
@@ -155,7 +155,7 @@ class Watch:
 
     def _behind_class(self, cls: type, recheck: _Recheck) -> None:
         if not versions_are_sound():
-            self._rechecks.append(recheck)
+            self.rechecks.append(recheck)
             return
         for each in filter(is_changeable, cls.__mro__):
             self._behind_version(class_dict(each), recheck)
@@ -200,7 +200,7 @@ def _versions(objects: stamps.Objects) -> list[int]:
 
 
 def _all_pass(rechecks: list[_Recheck]) -> bool:
-    return all(test(value, expected) for _, test, value, expected in rechecks)
+    return all(itertools.starmap(operator.call, rechecks))
 
 
 def _leads_to(start: tuple[Callable[[Any], Any], Any], child: Any) -> bool:

@@ -5,10 +5,11 @@ import os
 from torchquilt.regions.scope import Observer
 from torchquilt.views.progress import Log, Progress
 
+DumpDir = str | os.PathLike[str] | None
 DUMP_VARIABLE = "TORCHQUILT_DUMP_DIR"
 
 
-def observers(dump_dir: str | os.PathLike[str] | None) -> list[Observer]:
+def observers(dump_dir: DumpDir) -> list[Observer]:
     """The observers for one compiled model. Raises if dumps are asked for and cannot be written."""
     found = [Log(), Progress()]
     setting = "dump_dir"

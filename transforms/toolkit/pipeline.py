@@ -79,14 +79,16 @@ class Pipeline(Transform):
         """Run the REWRITE passes on a torch-level graph, or the others on an ATen graph."""
         if program.direction == "traced":
             return self.run_stages(program, Stage.REWRITE)
-        self.cut(self.run_stages(program, Stage.PARTITION))
-        return self.run_stages(program, Stage.COMPILE, Stage.WRAP)
+        return self.run_stages(program, *(stage for stage in Stage if stage > Stage.REWRITE))
 
     def run_stages(self, program: Program, *stages: Stage) -> Program:
         """Run the passes of these stages alone. Returns ``program`` itself."""
-        for each in self:
-            if each.stage in stages:
-                _run(each, program)
+        for stage in stages:
+            for each in self:
+                if each.stage is stage:
+                    _run(each, program)
+            if stage is Stage.PARTITION:
+                self.cut(program)
         return program
 
     def cut(self, program: Program) -> None:

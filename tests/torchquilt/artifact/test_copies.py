@@ -79,7 +79,7 @@ def test_a_regions_callable_is_copied_and_captures_again(transforms):
         for _ in range(3):
             assert_close(list(twin(*inputs)), list(region.graph_module(*inputs)))
         if QUICK[0] in transforms:
-            assert (twin.tenant.scope.stats.captures, twin.tenant.scope.stats.replays) == (1, 2)
+            assert (twin.model.scope.stats.captures, twin.model.scope.stats.replays) == (1, 2)
 
 
 def test_a_spawned_process_runs_it_without_tracing():

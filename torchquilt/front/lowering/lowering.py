@@ -1,9 +1,10 @@
-"""From one torch-level graph, through autograd and the passes, to a callable."""
+"""Take one torch-level graph through AOTAutograd, and keep what saving it will need."""
 
+import contextlib
 import copy
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,12 @@ from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
-from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.lowering.aliasing import Aliasing, addressed_inputs
 from torchquilt.front.lowering.aot_wrappers import Runtime, noting
 from torchquilt.front.lowering.backward import Backward, Boxed
 from torchquilt.front.lowering.partition import split_joint
 from torchquilt.front.lowering.saved import ban_recomputing_from_callers_tensors, copy_exposed
-from torchquilt.front.lowering.unused import Ports, UnusedOutputs, tie_constant_gradients
+from torchquilt.front.lowering.unused import Ports, UnusedOutputs
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable
@@ -40,8 +40,25 @@ class Unwrapped(NamedTuple):
     capturable: set[Region]
 
 
+@contextlib.contextmanager
+def autograd_settings() -> Iterator[None]:
+    """How AOTAutograd must be set while it lowers a graph of ours."""
+    # Its cache does not know our passes. It forbids retain_graph unless it has looked for
+    # buffers to donate to the backward and found none. Under autocast it would cast the backward
+    # of what the forward keeps in float32.
+    with (
+        autograd.config.patch(
+            enable_autograd_cache=False, donated_buffer=True, backward_pass_autocast="off"
+        ),
+        dynamo.replaced(autograd.graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
+    ):
+        yield
+
+
 class Lowering:
-    """Takes one traced program through AOTAutograd, and what comes out through the pipeline."""
+    """One traced program, the ATen programs that AOTAutograd makes of it, and what joins them."""
+
+    _compile: Callable[[Direction, GraphModule], Boxed]
 
     def __init__(self, traced: Program, pipeline: Pipeline) -> None:
         self.traced = traced
@@ -60,30 +77,20 @@ class Lowering:
         self._addressed: set[int] = set()
         self._ports = Ports({}, [])
 
-    def run(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def through_autograd(
+        self, inputs: Sequence[Any], compile_aten: Callable[[Direction, GraphModule], Boxed]
+    ) -> Callable[..., Any]:
         """The callable for the whole graph. Its backward is compiled when first needed."""
+        self._compile = compile_aten
         backend = autograd.aot_autograd(
-            inference_compiler=lambda graph, _: self._compile("inf", graph),
-            fw_compiler=lambda graph, _: self._compile("fwd", graph),
-            bw_compiler=lambda graph, _: self._compile("bwd", graph),
+            inference_compiler=lambda graph, _: compile_aten("inf", graph),
+            fw_compiler=lambda graph, _: compile_aten("fwd", graph),
+            bw_compiler=lambda graph, _: self._linked.get("bwd") or compile_aten("bwd", graph),
             partition_fn=self._split,
             keep_inference_input_mutations=True,
         )
-        # AOTAutograd's cache does not know our passes. It forbids retain_graph unless it
-        # has looked for buffers to donate to the backward and found none. Under autocast it
-        # would cast the backward of what the forward keeps in float32.
-        with (
-            autograd.config.patch(
-                enable_autograd_cache=False, donated_buffer=True, backward_pass_autocast="off"
-            ),
-            dynamo.replaced(
-                autograd.graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []
-            ),
-        ):
-            tie_constant_gradients(self.traced.graph_module)
-            lower_blocks(self.traced, self.pipeline)
-            with noting(lambda runtime: setattr(self, "runtime", runtime), self.backward):
-                compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
+        with noting(lambda runtime: setattr(self, "runtime", runtime), self.backward):
+            compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
         if any(isinstance(each, torch.Tensor) and not each.is_leaf for each in inputs):
             self.traced.scope.state[_HOLDS_ACTIVATIONS] = True
         if any(self._mutated) or self._addressed:
@@ -91,7 +98,7 @@ class Lowering:
             aligned = len(self._mutated) == len(inputs)
             mutated = {i for i in range(len(inputs)) if not aligned or self._mutated[i]}
             self.aliasing = Aliasing.of(inputs, mutated, self._addressed)
-        return self.enclose(compiled)
+        return compiled
 
     def enclose(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Put what stands outside autograd around ``compiled``."""
@@ -135,14 +142,12 @@ class Lowering:
         self._saved_outputs = len(results_of(forward.graph)) - outputs
         return forward, backward
 
-    def _compile(self, direction: Direction, graph_module: GraphModule) -> Callable[..., Any]:
-        if direction == "bwd" and direction in self._linked:
-            return self._linked[direction]
+    def program_of(self, direction: Direction, graph_module: GraphModule) -> Program:
+        """One of AOTAutograd's graphs, made ready for the passes."""
         scope, given = self.traced.scope, self.traced.placeholders
         if direction != "bwd":
             described = autograd.TracingContext.get().fw_metadata.input_info
             self._mutated = [each.mutates_data for each in described]
-        inline_blocks(graph_module)
         self._addressed |= addressed_inputs(graph_module.graph)
         if direction == "fwd":
             copy_exposed(graph_module.graph, self._saved_outputs)
@@ -154,12 +159,7 @@ class Lowering:
         graph_module.recompile()
         program = Program(f"{self.traced.name}.{direction}", direction, graph_module, scope)
         program.saved_outputs = self._saved_outputs if direction == "fwd" else 0
-        with dynamo.lazy_graph_modules(False):
-            self.pipeline.cut(self.pipeline.run_stages(program, Stage.PARTITION))
-            self.pipeline.run_stages(program, Stage.COMPILE)
-            if direction == "bwd":
-                _pair(scope.programs[f"{self.traced.name}.fwd"], program)
-            return self.finish(program)
+        return program
 
 
 def _checked(
@@ -194,8 +194,11 @@ def _describe(node: Node, given: Sequence[Node], direction: Direction) -> None:
         node.meta[ORIGIN] = Origin.GRADIENT if node.name.startswith("tangents") else Origin.SAVED
 
 
-def _pair(forward: Program, backward: Program) -> None:
+def pair_with_forward(backward: Program) -> None:
     """Tell each backward region which forward regions its gradients are of, the main one first."""
+    if backward.direction != "bwd":
+        return
+    forward = backward.scope.programs[backward.name.removesuffix("bwd") + "fwd"]
 
     def place(node: Node) -> tuple[Any, ...]:
         return modules_of(node)[-1:], source_of(node)

@@ -10,9 +10,6 @@ from torchquilt.errors import QuiltError
 from torchquilt.front.tracing.frame import line_of, summary
 from torchquilt.regions.source import SourceLine
 
-#: How the reasons begin that deserve a warning. Saved files hold these words.
-TRACING_FAILED, OUR_BUG = "tracing failed", "a bug in torchquilt"
-
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 #: In a checkout the lower layers are links, and a traceback may name either end.
 _OURS = tuple(
@@ -32,6 +29,8 @@ class Skipped(NamedTuple):
 
     reason: str
     line: SourceLine | None
+    #: Whether this is a fault, which deserves a warning, and not a known limit of Dynamo.
+    failed: bool = False
 
 
 def skipped_for(error: Exception, *, fullgraph: bool) -> Skipped:
@@ -50,15 +49,11 @@ def skipped_for(error: Exception, *, fullgraph: bool) -> Skipped:
                 "Change that line, or leave out fullgraph=True."
             ) from error
         return Skipped(reason, line)
+    what = "tracing failed"
     if place := _our_line(cause):
-        what = f"{type(cause).__name__}: {reason}"
-        return Skipped(f"{OUR_BUG} at {place} stopped the trace; please report it: {what}", line)
-    return Skipped(f"{TRACING_FAILED}: {reason}", line)
-
-
-def is_failure(reason: str) -> bool:
-    """Whether a ``Skipped`` reason is a failure, not a known limit of Dynamo."""
-    return reason.startswith((TRACING_FAILED, OUR_BUG))
+        kind = type(cause).__name__
+        what = f"a bug in torchquilt at {place} stopped the trace; please report it: {kind}"
+    return Skipped(f"{what}: {reason}", line, failed=True)
 
 
 def _our_line(error: BaseException) -> SourceLine | None:

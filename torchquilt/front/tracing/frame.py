@@ -14,7 +14,8 @@ import torch
 from torchquilt._compat import core, dynamo
 from torchquilt._compat.lock import compile_lock
 from torchquilt.front.tracing.custom_functions import custom_rules_kept
-from torchquilt.guards.check import Guards, Locals
+from torchquilt.guards.check import Guards
+from torchquilt.guards.paths import Locals
 from torchquilt.regions.source import SourceLine, users_line
 from torchquilt.runners.collector import collector_paused
 
@@ -153,6 +154,20 @@ def left_unmarked(model: Any) -> Iterator[None]:
     finally:
         for tensor in unmarked:
             vars(tensor).pop(_MARK, None)
+
+
+@contextlib.contextmanager
+def methods_noted(names: set[str]) -> Iterator[None]:
+    """Add to ``names`` each method of a tensor that is traced, in a block or a subgraph too."""
+    add = dynamo.OutputGraph.create_proxy
+
+    def create_proxy(output: Any, kind: str, target: Any, *rest: Any, **named: Any) -> Any:
+        if kind == "call_method":
+            names.add(target)
+        return add(output, kind, target, *rest, **named)
+
+    with dynamo.replaced(dynamo.OutputGraph, "create_proxy", create_proxy):
+        yield
 
 
 def line_of(stack: list[traceback.FrameSummary] | None) -> SourceLine | None:

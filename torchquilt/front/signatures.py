@@ -1,10 +1,8 @@
-"""Send a call to the signature that accepts it, and say why when none does."""
+"""A model's traced calls as its signatures: what each takes, and why none takes a given call."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -12,21 +10,18 @@ from typing import Any, Literal
 
 import torch
 
-from torchquilt.artifact.script import MAIN
-from torchquilt.artifact.sources import TracedSource, traced_sources
 from torchquilt.errors import GuardError, QuiltError
-from torchquilt.front.dispatch import Dispatcher, enter
 from torchquilt.front.names import Names
 from torchquilt.front.tracer import Tracer
 from torchquilt.front.tracing.frame import Call, Frame
-from torchquilt.guards.check import MODEL, Guards, Locals, first_failure
-from torchquilt.guards.paths import LOCALS, Values, expression
-from torchquilt.guards.spelling import ARGS, KWARGS, Spelling, respell, signature_of
+from torchquilt.guards.check import Failure, first_failure
+from torchquilt.guards.matcher import SignatureMatcher
+from torchquilt.guards.paths import LOCALS, MODEL, Locals, Values, expression, local_path
+from torchquilt.guards.spelling import ARGS, KWARGS
 from torchquilt.regions.canonical import code_digest
 
 OnMiss = Literal["raise", "compile"]
-_OUTERMOST = enter.__code__
-_MODEL = (LOCALS, f"{{0}}[{MODEL!r}]")
+_MODEL = local_path(MODEL)
 _TRAINING = (*_MODEL, "{0}.training")
 
 
@@ -38,86 +33,39 @@ def is_strict(on_miss: OnMiss) -> bool:
 
 
 class Signatures:
-    """The rules by which one model's calls find their traced code."""
+    """The outermost frames of one model. Only ``enforce`` has an effect on its calls."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
-        #: What a file said of the source, and of the guards that it lacks.
-        self.loaded_sources: list[TracedSource] = []
-        self.unstored: list[str] = []
-        #: Stands for the ``__main__`` that the model came from.
-        self.script = sys.modules[MAIN]
-        #: Whether a call's guards are checked.
-        self.checking = True
-        self._in_force = False
-        self._signature = signature_of(tracer.model)
-        self._spellings: dict[Frame, Spelling | None] = {}
-        self._choosers: dict[Frame, Guards] = {}
+    def __init__(self, tracer: Tracer, outermost: types.CodeType) -> None:
+        self.tracer, self._outermost = tracer, outermost
+        #: Set by ``enforce``.
+        self.matcher: SignatureMatcher | None = None
         self._running = threading.local()
 
-    @classmethod
-    def of(cls, dispatcher: Dispatcher) -> Signatures:
-        """``dispatcher``'s rules. Asking for them changes nothing about its calls."""
-        if dispatcher.signatures is None:
-            dispatcher.signatures = cls(dispatcher.tracer)
-        return dispatcher.signatures
-
-    def enforce(self, dispatcher: Dispatcher) -> Signatures:
-        """From now on, have these rules pick the code for ``dispatcher``'s calls."""
-        dispatcher.select, dispatcher.tracer.on_miss = self.select, self.miss
-        self._in_force = True
-        return self
+    def enforce(self) -> None:
+        """From now on a call fits in any spelling, and a sealed model refuses one that does not."""
+        self.matcher, self.tracer.on_miss = SignatureMatcher(self.tracer.model), self._miss
 
     @property
     def frames(self) -> list[Frame]:
         """The signatures, in the order of their graphs."""
-        frames = reversed(self.tracer.frames.get(_OUTERMOST, ()))
+        frames = reversed(self.tracer.frames.get(self._outermost, ()))
         return sorted(frames, key=lambda f: min((int(g[1:]) for g in f.graphs.values()), default=0))
-
-    def select(self, code: types.CodeType, local: Locals) -> Frame | None:
-        """The signature for a call. ``local`` gets its arguments as that signature spells them."""
-        frame = self.tracer.find(code, local) if self.checking else self._unchecked(local)
-        if frame is None:
-            for each in self.tracer.frames.get(code, ()):
-                if (again := self._respelled(each, local)) is not local and each.guards.holds(
-                    again
-                ):
-                    local.update(again)
-                    frame = each
-                    break
-        if frame is None or frame.broken:
-            given = (*local["args"], *local["kwargs"].values())
-            self._running.tensors = {id(each) for each in given if isinstance(each, torch.Tensor)}
-        return frame
-
-    def miss(self, call: Call) -> Frame | None:
-        """Serve a function whose lines have moved, or refuse the call if nothing may be traced."""
-        tracer = self.tracer
-        if call.code not in tracer.frames and self._adopt(call):
-            frame = tracer.find(call.code, call.locals)
-            if frame is not None or call.code in tracer.skipped:
-                return frame
-        if not tracer.sealed:
-            return None
-        frames = tracer.frames.get(call.code, ())
-        if call.code == _OUTERMOST or (frames and self._is_start(call)):
-            raise self._refusal(call)
-        # Part of the call has run, so an error now would leave it half done.
-        what = tracer.refusal(frames[0], call).partition(": expected")[0] if frames else None
-        reason = f"{what} is not what was compiled" if what else "no example reached it"
-        tracer.backend.scope.fall_back(call.code.co_qualname, f"it runs as Python: {reason}")
-        return None
 
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether a signature's guards hold. Behind a graph break, only the first are checked."""
         given = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
         for frame in self.frames:
-            for local in (given, self._respelled(frame, given)) if self._in_force else (given,):
+            again = self.respelled(frame, given)
+            for local in (given,) if again is given else (given, again):
                 if frame.guards.holds(local) and (not frame.broken or self._starts_well(local)):
                     return True
-        return _OUTERMOST in self.tracer.skipped and self._starts_well(given)
+        return self._outermost in self.tracer.skipped and self._starts_well(given)
 
-    def outdated(self) -> str | None:
+    def respelled(self, frame: Frame, local: Locals) -> Locals:
+        """The call as ``frame`` spells it, if spellings count as the same."""
+        return self.matcher.respelled(frame.guards, local) if self.matcher else local
+
+    def outdated(self) -> Failure | None:
         """What has changed in the model, if no signature fits it in train or in eval mode."""
         values, failure = Values({LOCALS: {MODEL: self.tracer.model}}), None
         for frame in self.frames:
@@ -126,13 +74,7 @@ class Signatures:
             if failure is None:
                 return None
         names = Names.of_call(self.tracer.model, {MODEL: None})
-        return failure and f"{names(failure.what)}: expected {failure.expected}, got {failure.got}"
-
-    def sources(self) -> list[TracedSource]:
-        """The functions that were traced, here or before the model was saved."""
-        frames = (frame for versions in self.tracer.frames.values() for frame in versions)
-        fresh = traced_sources((code for f in frames for code in f.traced_code), self.script)
-        return list(dict.fromkeys([*self.loaded_sources, *fresh]))
+        return failure and failure._replace(what=names(failure.what))
 
     def describe(self, frame: Frame) -> dict[str, Any]:
         """What a signature takes, for people."""
@@ -157,43 +99,28 @@ class Signatures:
             "graph_break": str(frame.broken[1]) if frame.broken else None,
         }
 
-    def _respelled(self, frame: Frame, local: Locals) -> Locals:
-        if frame not in self._spellings:
-            self._spellings[frame] = Spelling.of(frame.guards)
-        spelling, args, kwargs = self._spellings[frame], local["args"], local["kwargs"]
-        if spelling is None or self._signature is None or spelling == (len(args), tuple(kwargs)):
-            return local
-        # A hook can tell the spellings apart.
-        hooks = ("_forward_pre_hooks", "_forward_hooks")
-        if len(args) != spelling.positional and any(
-            getattr(self.tracer.model, h, None) for h in hooks
-        ):
-            return local
-        again = respell(self._signature, (args, kwargs), spelling)
-        return local if again is None else {**local, "args": again[0], "kwargs": again[1]}
+    def note_start(self, local: Locals) -> None:
+        """A call begins that may reach frames which were not compiled."""
+        given = (*local["args"], *local["kwargs"].values())
+        self._running.tensors = {id(each) for each in given if isinstance(each, torch.Tensor)}
 
-    def _unchecked(self, local: Locals) -> Frame | None:
-        """The only signature; or, of several, the one whose arguments and modes fit."""
-        frames = self.tracer.frames.get(_OUTERMOST, ())
-        for frame in frames:
-            again = self._respelled(frame, local)
-            if len(frames) == 1 or self._chooser(frame).holds(again):
-                local.update(again)
+    def _miss(self, call: Call) -> Frame | None:
+        """Serve a function whose lines have moved, or refuse the call if nothing may be traced."""
+        tracer = self.tracer
+        if call.code not in tracer.frames and self._adopt(call):
+            frame = tracer.find(call.code, call.locals)
+            if frame is not None or call.code in tracer.skipped:
                 return frame
+        if not tracer.sealed:
+            return None
+        frames = tracer.frames.get(call.code, ())
+        if call.code == self._outermost or (frames and self._is_start(call)):
+            raise self._refusal(call)
+        # Part of the call has run, so an error now would leave it half done.
+        what = tracer.refusal(frames[0], call).what if frames else None
+        reason = f"{what} is not what was compiled" if what else "no example reached it"
+        tracer.backend.scope.fall_back(call.code.co_qualname, f"it runs as Python: {reason}")
         return None
-
-    def _chooser(self, frame: Frame) -> Guards:
-        if frame not in self._choosers:
-            # Whatever tells two signatures apart must still be read.
-            texts = [set(map(repr, each.guards.guards)) for each in self.frames]
-            common = set.intersection(*texts)
-            kept = [
-                g
-                for g in frame.guards.guards
-                if g.path[:2] in (ARGS, KWARGS) or repr(g) not in common
-            ]
-            self._choosers[frame] = dataclasses.replace(frame.guards, guards=kept, distinct=())
-        return self._choosers[frame]
 
     def _adopt(self, call: Call) -> bool:
         """File under ``call.code`` what was stored for the same code at other lines."""
@@ -253,11 +180,11 @@ class Signatures:
 
     def _refusal(self, call: Call) -> GuardError:
         lines = []
-        outermost = call.code == _OUTERMOST
+        outermost = call.code == self._outermost
         for number, frame in enumerate(self.frames if outermost else self.tracer.frames[call.code]):
             local, takes = call.locals, call.code.co_qualname
             if outermost:
-                local, inputs = self._respelled(frame, local), self.describe(frame)["inputs"]
+                local, inputs = self.respelled(frame, local), self.describe(frame)["inputs"]
                 takes = "; ".join(f"{k}: {v.partition(' on ')[0]}" for k, v in inputs.items())
             why = self.tracer.refusal(frame, call._replace(locals=local))
             lines.append(f"\n  signature {number} ({takes}): {why}")
@@ -268,7 +195,7 @@ class Signatures:
 
 
 def _fits(frame: Frame, tensors: Locals) -> bool:
-    paths = {(LOCALS, f"{{0}}[{name!r}]") for name in tensors}
+    paths = set(map(local_path, tensors))
     guards = [
         guard for guard in frame.guards.guards if guard.path in paths and guard.kind != "same"
     ]
