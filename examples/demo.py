@@ -15,7 +15,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 def load(offline):
     if not offline:
         try:
-            return transformers.AutoModel.from_pretrained(MINILM)
+            return transformers.AutoModel.from_pretrained(MINILM, use_kernels=False)
         except OSError:
             print(f"{MINILM} cannot be downloaded, so this is its shape with random weights.")
     config = transformers.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)

@@ -47,4 +47,6 @@ export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$venv/inductor}
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$venv/triton}
 export TORCHQUILT_CACHE_DIR=${TORCHQUILT_CACHE_DIR:-$venv/torchquilt}
 export TORCHINDUCTOR_COMPILE_THREADS=1
+# Seeing a GPU, transformers would fetch kernels for it from the hub, and run them.
+export USE_HUB_KERNELS=NO
 exec python "$@"

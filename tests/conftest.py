@@ -16,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# Otherwise from_pretrained fetches kernels from the hub, to run in place of a model's layers.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 
 @pytest.fixture(autouse=True, scope="session")
