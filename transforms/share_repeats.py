@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from torchquilt.errors import QuiltError
 from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
-from torchquilt.regions.repeats import Block, label_repeats
+from torchquilt.regions.repeats import Block, label_repeats, open_seams
 from torchquilt.regions.repeats.modules import Call, call_tree, outermost, repeated
 from torchquilt.regions.source import ModuleCall, modules_of
 from torchquilt.transforms.toolkit.matching import PatternTransform, nearest
@@ -24,7 +25,7 @@ class ShareRepeats(PatternTransform):
     """Cuts around each repeated block, so that a compiler meets it once.
 
     With no arguments it finds repeated modules and unrolled loops by itself. Given module classes
-    or their names, it cuts around those alone.
+    or their names, it cuts around those alone, and exactly at their edges.
     """
 
     stage = Stage.PARTITION
@@ -50,6 +51,9 @@ class ShareRepeats(PatternTransform):
         nodes = [node for region in program.regions.values() for node in region.nodes]
         calls = self._calls(program, call_tree(nodes))
         labels = label_repeats(nodes, calls, find_loops=not self.blocks)
+        if not self.blocks:
+            returned = program.results[: len(program.results) - program.saved_outputs]
+            open_seams(labels, (each for each in returned if isinstance(each, Node)))
         found = {label for label in labels.values() if isinstance(label, Block)}
         if self.blocks:
             wanted = [getattr(each, "__name__", str(each)) for each in self.blocks]
