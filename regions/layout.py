@@ -16,8 +16,11 @@ class Layout(NamedTuple):
     edges: list[Edge]
 
 
-def layered(count: int, edges: Iterable[Edge], max_width: int) -> Layout:
-    """Lay out the nodes ``0..count-1``, whose edges each lead to a higher number."""
+def layered(count: int, edges: Iterable[Edge], max_width: int, late: Iterable[int] = ()) -> Layout:
+    """Lay out the nodes ``0..count-1``, whose edges each lead to a higher number.
+
+    Those in ``late``, which no edge leads to, stand just above their first use, not at the top.
+    """
     import networkx as nx
 
     graph: nx.DiGraph[int] = nx.DiGraph()
@@ -25,7 +28,12 @@ def layered(count: int, edges: Iterable[Edge], max_width: int) -> Layout:
     graph.add_edges_from(_essential(count, edges))
     rows: list[list[int]] = []
     column: dict[int, float] = {}
-    for generation in nx.topological_generations(graph):
+    generations = list(nx.topological_generations(graph))
+    depth = {node: i for i, generation in enumerate(generations) for node in generation}
+    for node in late:
+        generations[0].remove(node)
+        generations[min((depth[user] for user in graph.succ[node]), default=1) - 1].append(node)
+    for generation in generations:
         # Standing under its parents keeps a node's edges from crossing its neighbours'.
         ordered = sorted(generation, key=lambda n: (sum(column[p] for p in graph.pred[n]), n))
         for start in range(0, len(ordered), max_width):

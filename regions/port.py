@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -70,6 +71,11 @@ class Port:
         if len(known) < len(self.shape):
             return None
         return math.prod(known) * self.dtype.itemsize if self.dtype else 0
+
+
+def users_names(nodes: Iterable[Node]) -> dict[str, str]:
+    """For those of ``nodes`` that the model has a name for, the node's name and that name."""
+    return {node.name: node.meta[NAME] for node in nodes if node.meta.get(NAME)}
 
 
 def _sizes(sizes: tuple[int, ...]) -> tuple[int | str, ...]:

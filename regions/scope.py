@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch.fx import Node
 
 from torchquilt.errors import QuiltError, QuiltWarning
+from torchquilt.regions.history import History
 from torchquilt.regions.source import SourceLine
 
 if TYPE_CHECKING:
@@ -110,6 +111,7 @@ class Scope:
         #: The torch-level programs of the blocks that were traced once, by name.
         self.blocks: dict[str, Program] = {}
         self.traces: list[Trace] = []
+        self.history = History()
         self.fallbacks: dict[tuple[str, str], Fallback] = {}
         #: The names of the model's arguments, whether or not a call has given them yet.
         self.parameters: tuple[str, ...] = ()
@@ -132,6 +134,7 @@ class Scope:
         fallback = self.fallbacks.setdefault((where, reason), Fallback(where, reason, source))
         fallback.count += 1
         self.stats.fallbacks += 1
+        self.history.note("fallback", where, reason, source)
         if fallback.count == 1:
             for observer in self.observers:
                 observer.on_fallback(fallback)

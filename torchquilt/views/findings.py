@@ -1,55 +1,13 @@
 """What a report opens with: what costs the most, and what to do about it."""
 
-import itertools
-import re
 from collections.abc import Iterable, Iterator
 
+from torchquilt.views.advice import advice_for, library_of
 from torchquilt.views.schema import Event, Finding, ReportData, Source
 from torchquilt.views.wording import counted, grouped, numbered, size, some, without_numbers
 
 #: Copying more than this per call is worth a user's attention.
 MANY_BYTES = 1 << 20
-
-#: Advice for a reason, by the first pattern that it matches.
-_ADVICE = (
-    (r"`print`|\blogging\b|\blogger\b", "Move the printing or logging out of the compiled code."),
-    (
-        r"\.item\(\)|\btolist\b|generic_jump|data-dependent branch|known only once the graph",
-        "Keep the value in a tensor (torch.where in place of `if`), or read it after the call.",
-    ),
-    (
-        r"shape depends on|dynamic shape operator",
-        "Keep shapes fixed: multiply by a mask or use torch.where, in place of selecting.",
-    ),
-    (
-        r"moves data between|runs on the cpu",
-        "Make the tensor on the model's device (device=x.device), or move it outside the call.",
-    ),
-    (r"waits for the device|collective", "Move this op to the start or end of the compiled code."),
-    (r"generator of its own", "Use the default generator, and seed it with torch.manual_seed."),
-    (r"^tracing failed", "Set the torchquilt logger to INFO to see the traceback."),
-    (r"evicted", "Raise max_captures, or pad inputs to a few sizes with tq.Buckets."),
-    (
-        r"keep changing|changed from \w+\[",
-        'Pad to a few sizes with tq.Buckets, or give generate() cache_implementation="static".',
-    ),
-    (r"\bmoved$|keeps moving", "Update the tensor in place with copy_, or name it in copied=."),
-    (r"still in use", "Run each backward before the next forward, or use torch.no_grad()."),
-    (
-        r"expected (\w+)(\[[^]]*\])(?!.*got \1\2).*got \1\[",
-        "After one change a size is dynamic. dynamic=True traces it so from the start.",
-    ),
-    (
-        r"grad.*expected|training.*expected",
-        "That is usual, once for each mode that the model runs in.",
-    ),
-)
-
-
-def advice_for(reason: str, otherwise: str) -> str:
-    """What to do about ``reason``."""
-    matching = (advice for pattern, advice in _ADVICE if re.search(pattern, reason, re.IGNORECASE))
-    return next(matching, otherwise)
 
 
 def alike(events: Iterable[Event], kind: str) -> list[list[Event]]:
@@ -72,7 +30,7 @@ def findings(data: ReportData) -> list[Finding]:
         *_events(data, "guess"),
         *_idle_passes(data),
         *_copies(data),
-        *itertools.islice(_events(data, "block refused"), 1),
+        *[*_events(data, "block refused")][:1],
         *_near_matches(data),
         *_progress(data),
     ]
@@ -120,10 +78,15 @@ def _events(data: ReportData, kind: str) -> Iterator[Finding]:
         reason, count = group[0]["reason"], sum(event["count"] for event in group)
         where = numbered([event["where"] for event in group])
         what = template.format(where=where, times="once" if count == 1 else f"{count:,} times")
-        specific = kind in ("fallback", "break")
-        advice = advice_for(reason, otherwise) if specific else otherwise
+        advice, source = otherwise, group[0]["source"]
+        if kind == "fallback":
+            advice = advice_for(reason, source, choice=otherwise)
+        elif kind == "break":
+            advice = advice_for(reason, source, edit=otherwise)
+        elif kind == "stopped" and library_of(source):
+            advice = "Plan each part of the model alone."
         urgent = kind not in ("block refused", "guess")
-        yield _finding(kind, urgent, f"{what}: {reason}", advice, group[0]["source"])
+        yield _finding(kind, urgent, f"{what}: {reason}", advice, source)
 
 
 def _retraces(data: ReportData) -> Iterator[Finding]:
@@ -131,8 +94,8 @@ def _retraces(data: ReportData) -> Iterator[Finding]:
     for group in grouped(again, lambda event: event["reason"].partition(": expected")[0]):
         last, graphs = group[-1], numbered([event["where"] for event in group])
         what = f"The model was traced again, as {graphs}, because of {last['reason']}"
-        otherwise = "Each trace compiles again. Keep that value the same, or pass it as a tensor."
-        advice = advice_for(last["reason"], otherwise)
+        otherwise = "Each trace compiles again. If you set that value, keep it the same."
+        advice = advice_for(last["reason"], last["source"], choice=otherwise)
         yield _finding("retrace", len(group) > 1, what, advice, last["source"])
 
 
@@ -143,7 +106,8 @@ def _uncaptured(data: ReportData) -> Iterator[Finding]:
     for group in sorted(groups, key=len, reverse=True):
         reason, where = group[0]["reason"], numbered([region["name"] for region in group])
         what = f"{where} {'is' if len(group) == 1 else 'are'} not captured: {reason}"
-        advice = advice_for(reason, "The work around it is captured. Move it out to join them.")
+        edit = "The work around it is captured. Move it out to join them."
+        advice = advice_for(reason, group[0]["source"], edit=edit)
         yield _finding("not captured", True, what, advice, group[0]["source"])
 
 
@@ -155,7 +119,7 @@ def _recaptures(data: ReportData) -> Iterator[Finding]:
         reason = group[-1]["reason"]
         what = f"{group[0]['step']} was captured again"
         what += f" {len(group)} times, last because" if len(group) > 1 else ":"
-        advice = advice_for(reason, "Each capture holds memory. Keep that input the same.")
+        advice = advice_for(reason, None, choice="Each capture takes memory.")
         yield _finding("recapture", len(group) > 3, f"{what} {reason}", advice)
 
 
@@ -178,7 +142,8 @@ def _copies(data: ReportData) -> Iterator[Finding]:
             largest = max(ports, key=lambda port: port["bytes"] or 0)
             what = f"Each call of {graph} copies {size(total)} in, most for {largest['name']}"
             advice = "If it is the same tensor on every call, name it in CUDAGraphRunner(static=)."
-            yield _finding("copy", False, what, advice)
+            if largest["origin"] == "argument":  # the caller has no hold on anything else
+                yield _finding("copy", False, what, advice)
         # Gradients are always copied out, so there is nothing to advise.
         total = sum(step["copied_out"] for step in steps) * (not graph.endswith(".bwd"))
         if total >= MANY_BYTES:
@@ -197,7 +162,7 @@ def _near_matches(data: ReportData) -> Iterator[Finding]:
     for group in grouped(siblings, lambda near: without_numbers(near["difference"])):
         near = group[0]
         what = f"{some(each['region'] for each in group)} cannot share the code of {near['other']}"
-        advice = "Each variant compiles once. If the difference is unintended, remove it."
+        advice = "Each variant compiles once. That costs time on the first call only."
         yield _finding("near match", False, f"{what}: {near['difference']}", advice)
 
 

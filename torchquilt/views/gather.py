@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from torchquilt.regions.port import Origin, Port
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.repeats.difference import first_difference
@@ -13,11 +14,13 @@ from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.transforms.toolkit.naming import code_of
 from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views.findings import findings
-from torchquilt.views.listing import op_name
+from torchquilt.views.listing import op_name, type_of
 from torchquilt.views.replays import Replays, capture_data
 from torchquilt.views.schema import (
     FORMAT,
     Event,
+    GraphData,
+    HistoryRow,
     NearMatch,
     PassData,
     RegionData,
@@ -25,7 +28,7 @@ from torchquilt.views.schema import (
     Sharing,
     Source,
 )
-from torchquilt.views.wording import grouped
+from torchquilt.views.wording import grouped, some
 
 #: How many variants of one kind of block are compared with the commonest.
 _MAX_VARIANTS = 8
@@ -55,6 +58,17 @@ def gather(scope: Scope, pipeline: Iterable[Transform], planned: str | None = No
         near_matches=[near for program in programs for near in _near_matches(program)],
         events=list(_events(scope)),
         passes=passes([*scope.traced.values(), *scope.blocks.values(), *programs]),
+        graphs=[GraphData(name=program.name, takes=_takes(program)) for program in programs],
+        history=[
+            HistoryRow(
+                call=each.call or None,
+                kind=each.kind,
+                where=_RESUMED.sub(r"\1", each.where),
+                reason=each.reason,
+                source=source_data(each.source),
+            )
+            for each in scope.history.events()
+        ],
     )
     data["findings"] = findings(data)
     return data
@@ -130,6 +144,16 @@ def passes(programs: Iterable[Program]) -> list[PassData]:
 def source_data(line: SourceLine | None) -> Source | None:
     """``line`` as data."""
     return line and Source(file=line.file, line=line.line or 0, code=line.code or "")
+
+
+def _takes(program: Program) -> str:
+    """``input_ids: int64[1, 8]``. A backward takes the gradients of its forward's results."""
+    ports = [port for port in map(Port.of, program.placeholders) if port.is_tensor]
+    given = [(port, type_of(port.node)) for port in ports if port.node]
+    if program.direction == "bwd":
+        gradients = [kind for port, kind in given if port.origin is Origin.GRADIENT]
+        return f"the gradient{'s' * (len(gradients) > 1)} of {some(gradients)}" * bool(gradients)
+    return some(f"{port.name}: {kind}" for port, kind in given if port.origin is Origin.ARGUMENT)
 
 
 def _label(region: Region, lone_block: bool = True) -> str:

@@ -1,14 +1,15 @@
 """A graph as Python-like text, with each region's name and the user's source lines."""
 
+import keyword
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from torchquilt.regions.effects import is_op
-from torchquilt.regions.port import NAME
+from torchquilt.regions.port import NAME, users_names
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import source_of
@@ -45,17 +46,46 @@ def type_of(node: Node) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
+class _Variable(str):
+    """A node's name, which shows without quotes among its user's arguments."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _variables(inputs: Sequence[Node], nodes: Sequence[Node]) -> dict[Node, _Variable]:
+    """What to call each node: an input by the model's name for it, made an identifier."""
+    names = {node: _Variable(node.name) for node in [*inputs, *nodes]}
+    known, taken = users_names(inputs), set(map(str, names.values()))
+    for node in (node for node in inputs if known.get(node.name, node.name) != node.name):
+        name = "_".join(re.findall(r"\w+", known[node.name], re.ASCII))
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        names[node] = _Variable(name)
+    return names
+
+
 def _function(
     name: str,
-    inputs: Iterable[Node],
-    nodes: Iterable[Node],
+    inputs: Sequence[Node],
+    nodes: Sequence[Node],
     results: list[Any],
     starts: Mapping[Node, Region],
 ) -> str:
+    names = _variables(inputs, nodes)
+
+    def named(value: Any) -> Any:
+        return map_arg(value, lambda node: names.get(node, node))
+
+    def declared(node: Node) -> str:
+        return f'{names[node]}: "{kind}"' if (kind := type_of(node)) else names[node]
+
     lines = [f"def {re.sub(r'[^A-Za-z0-9]', '_', name)}("]
     for node in inputs:
         known = node.meta.get(NAME, node.name)
-        lines.append(f"    {_declared(node)}," + f"  # {printable(known)}" * (known != node.name))
+        lines.append(f"    {declared(node)}," + f"  # {printable(known)}" * (known != names[node]))
     lines.append("):")
     current = None
     for node in nodes:
@@ -65,17 +95,14 @@ def _function(
         if (source := source_of(node)) and source != current:
             current = source
             lines.append(f"    # {printable(source)}  {printable(source.code)}".rstrip())
-        lines.append(f"    {_declared(node)} = {printable(_call(node))}")
-    return "\n".join([*lines, f"    return {results}", ""])
+        call = _call(node, named(node.args), named(node.kwargs))
+        lines.append(f"    {declared(node)} = {printable(call)}")
+    return "\n".join([*lines, f"    return {list(named(results))}", ""])
 
 
-def _declared(node: Node) -> str:
-    return f'{node.name}: "{kind}"' if (kind := type_of(node)) else node.name
-
-
-def _call(node: Node) -> str:
+def _call(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     target: Any = node.target
-    given = [*map(_value, node.args), *(f"{key}={_value(v)}" for key, v in node.kwargs.items())]
+    given = [*map(_value, args), *(f"{key}={_value(v)}" for key, v in kwargs.items())]
     if node.op == "get_attr":
         return f"getattr(self, {target!r})"
     if node.op == "call_module":

@@ -6,10 +6,11 @@ from typing import Any
 from torchquilt.regions.scope import Scope
 from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views import sections
-from torchquilt.views.document import Page, Paragraph
+from torchquilt.views.document import Page, Paragraph, Section
 from torchquilt.views.gather import gather
 
 _MAX_FINDINGS = 3
+_MORE = "explain() says why; regions[name] shows one region; tq.profile times them."
 
 
 def page(model: Any, scope: Scope, pipeline: Iterable[Transform]) -> Page:
@@ -20,7 +21,8 @@ def page(model: Any, scope: Scope, pipeline: Iterable[Transform]) -> Page:
         sections.overview(data),
         *sections.callouts(data, _MAX_FINDINGS),
         sections.picture(data),
+        Section("Graphs", [sections.graphs_grid(data)], folded=True),
         sections.regions_section(data, folded=True),
-        Paragraph("explain() says why; regions[name] shows one region." * bool(data["regions"])),
+        Paragraph(_MORE * bool(data["regions"])),
     ]
     return Page(f"Compiled {name}: {sections.headline(data)}", blocks)

@@ -1,12 +1,15 @@
-"""One region's ops as SVG."""
+"""One region's ops as SVG, between its inputs and its outputs."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from torchquilt.regions.effects import viewed_by, written_by
 from torchquilt.regions.layout import layered
+from torchquilt.regions.port import Origin, Port
 from torchquilt.regions.region import Region
 from torchquilt.views.document import Paragraph, escaped
 from torchquilt.views.listing import op_name, type_of
@@ -15,11 +18,24 @@ from torchquilt.views.wording import clipped, counted, printable
 
 MAX_OPS = 300
 _WIDTH, _HEIGHT, _LANE, _ROW, _LANES = 152, 32, 164, 50, 5
+#: The colour and the corners' radius of each kind of box.
+_LOOKS = {
+    "op": ("#4c8dda", 4),
+    "in": ("#2da44e", 14),
+    "weight": ("#888", 14),
+    "out": ("#8250df", 14),
+}
+
+
+class _Box(NamedTuple):
+    kind: str
+    name: str
+    node: Node
 
 
 @dataclass
 class OpPicture:
-    """A block that draws the ops that do work. Views and inputs are left to the listing."""
+    """A block that draws the tensors that go in and out, and the ops that do work on them."""
 
     region: Region
 
@@ -27,18 +43,13 @@ class OpPicture:
         return ""
 
     def html(self) -> str:
-        nodes = [node for node in self.region.nodes if _works(node)] or list(self.region.nodes)
-        if len(nodes) > MAX_OPS:
-            return Paragraph(f"{counted(len(nodes), 'op')} are too many to draw.").html()
-        index = {node: i for i, node in enumerate(nodes)}
-        makers: dict[Node, set[int]] = {}
-        edges: set[tuple[int, int]] = set()
-        for node in self.region.nodes:
-            makers[node] = {i for arg in node.all_input_nodes for i in makers.get(arg, ())}
-            if node in index:
-                edges.update((maker, index[node]) for maker in makers[node])
-                makers[node] = {index[node]}
-        layout = layered(len(nodes), edges, _LANES)
+        boxes, edges = _graph(self.region)
+        if (ops := sum(box.kind == "op" for box in boxes)) > MAX_OPS:
+            return Paragraph(f"{counted(ops, 'op')} are too many to draw.").html()
+        if not boxes:
+            return ""
+        inputs = [i for i, box in enumerate(boxes) if box.kind in ("in", "weight")]
+        layout = layered(len(boxes), edges, _LANES, late=inputs)
         width = _LANE * max(map(len, layout.rows)) + 60
         at = {
             i: (round(width / 2 + layout.lanes[i] * _LANE), 4 + depth * _ROW)
@@ -47,9 +58,39 @@ class OpPicture:
         }
         reach = [len(row) * _LANE // 2 for row in layout.rows]
         parts = [_edge(at[first], at[then], width // 2, reach) for first, then in sorted(edges)]
-        parts += [_box(node, *at[i]) for node, i in index.items()]
-        picture = svg(width, len(layout.rows) * _ROW - 10, counted(len(nodes), "op"), parts)
-        return f'<div class="tq-scroll">{picture}</div>'
+        parts += [_drawn(box, *at[i]) for i, box in enumerate(boxes)]
+        picture = svg(width, len(layout.rows) * _ROW - 10, counted(ops, "op"), parts)
+        key = Paragraph("Rounded: inputs in green, weights in grey, outputs in purple.")
+        return f'{key.html()}<div class="tq-picture">{picture}</div>'
+
+
+def _graph(region: Region) -> tuple[list[_Box], set[tuple[int, int]]]:
+    """The boxes in order, and the edges between them. An edge passes through views."""
+    boxes: list[_Box] = []
+    edges: set[tuple[int, int]] = set()
+    makers: dict[Node, set[int]] = {}
+
+    def add(kind: str, name: str, node: Node) -> None:
+        edges.update((maker, len(boxes)) for maker in makers.get(node, ()))
+        if kind != "out":
+            makers[node] = {len(boxes)}
+        boxes.append(_Box(kind, name, node))
+
+    for port, node in _tensors(region.inputs):
+        is_weight = port.origin in (Origin.PARAMETER, Origin.BUFFER)
+        add("weight" if is_weight else "in", port.name, node)
+    working = set(filter(_works, region.nodes)) or set(region.nodes)
+    for node in region.nodes:
+        makers[node] = {i for arg in node.all_input_nodes for i in makers.get(arg, ())}
+        if node in working:
+            add("op", op_name(node), node)
+    for port, node in _tensors(region.outputs):
+        add("out", port.name, node)
+    return boxes, edges
+
+
+def _tensors(ports: Sequence[Port]) -> list[tuple[Port, Node]]:
+    return [(port, port.node) for port in ports if port.node and port.is_tensor]
 
 
 def _works(node: Node) -> bool:
@@ -69,12 +110,15 @@ def _edge(start: tuple[int, int], end: tuple[int, int], middle: int, reach: list
     return f'<path d="{path}" fill="none" stroke="#888" stroke-opacity=".7"/>'
 
 
-def _box(node: Node, x: int, y: int) -> str:
-    op, kind = (escaped(clipped(printable(words), 22)) for words in (op_name(node), type_of(node)))
+def _drawn(box: _Box, x: int, y: int) -> str:
+    colour, radius = _LOOKS[box.kind]
+    name = escaped(clipped(printable(box.name), 22, keep_end=box.kind != "op"))
+    hint = box.node.name if box.kind == "op" else box.name
     return (
-        f'<g transform="translate({x} {y})" text-anchor="middle" font-size="10.5">'
-        f"<title>{escaped(node.name)}</title>"
-        f'<rect x="{-_WIDTH // 2}" width="{_WIDTH}" height="{_HEIGHT}" rx="4" fill="#4c8dda" '
-        'fill-opacity=".14" stroke="#4c8dda"/>'
-        f'<text y="14" font-weight="700">{op}</text><text y="26" opacity=".8">{kind}</text></g>'
+        f'<g class="tq-{box.kind}" transform="translate({x} {y})" text-anchor="middle" '
+        f'font-size="10.5"><title>{escaped(hint)}</title>'
+        f'<rect x="{-_WIDTH // 2}" width="{_WIDTH}" height="{_HEIGHT}" rx="{radius}" '
+        f'fill="{colour}" fill-opacity=".14" stroke="{colour}"/>'
+        f'<text y="14" font-weight="700">{name}</text>'
+        f'<text y="26" opacity=".8">{escaped(clipped(type_of(box.node), 22))}</text></g>'
     )

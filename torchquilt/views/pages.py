@@ -19,7 +19,7 @@ from torchquilt.views.picture import Picture
 from torchquilt.views.region_page import capture_page, capture_ports, port_records, region_page
 from torchquilt.views.replays import Replays, capture_data
 from torchquilt.views.schema import RegionData
-from torchquilt.views.wording import clipped, counted, size
+from torchquilt.views.wording import clipped, counted, place, size
 
 Records = list[dict[str, Any]]
 
@@ -121,8 +121,8 @@ def _table(table: Table[Any, Any]) -> Page:
         case [Region()]:
             blocks = _region_blocks(_described(values))
         case [Capture()]:
-            held = Paragraph(f"Together they hold {size(sum(each.bytes for each in values))}.")
-            blocks = [sections.captures_grid(list(map(capture_data, values))), held]
+            total = Paragraph(f"Together they take {size(sum(each.bytes for each in values))}.")
+            blocks = [sections.captures_grid(list(map(capture_data, values))), total]
         case [tuple()]:
             masks = [
                 [name, sum(mask), len(mask) - sum(mask), "".join("□■"[each] for each in mask)]
@@ -139,9 +139,7 @@ def _table_records(rows: dict[Any, Any]) -> Records:
     values = list(rows.values())
     match values[:1]:
         case [Region()]:
-            return [
-                {**each, "source": sections.place(each["source"])} for each in _described(values)
-            ]
+            return [{**each, "source": place(each["source"])} for each in _described(values)]
         case [Capture()]:
             return [{**capture_data(each), "copied_bytes": each.copied_bytes} for each in values]
         case [tuple()]:

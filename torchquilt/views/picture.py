@@ -1,14 +1,14 @@
 """The quilt: the region graph as SVG, coloured by state and by shared code."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torchquilt.views import arrangement
 from torchquilt.views.arrangement import BOX_HEIGHT, BOX_WIDTH, FRAME, GAP, STACK_GAP, Column, Patch
 from torchquilt.views.document import escaped
 from torchquilt.views.folding import Fold, folded, labels, names
 from torchquilt.views.schema import RegionData
-from torchquilt.views.wording import clipped, counted, printable
+from torchquilt.views.wording import clipped, counted, duration, printable
 
 #: The most boxes that a picture holds, after folding.
 MAX_BOXES = 600
@@ -16,6 +16,7 @@ MAX_BOXES = 600
 _STATES = {"captured": "#2da44e", "pending": "#4c8dda", "plain": "#e08600"}
 _PLANNED = {"pending": "#2da44e", "plain": "#e08600"}
 _CODES = ("#8250df", "#0b7f8f", "#c2397f", "#2f62d0", "#8a6500", "#b8432f", "#4f7a1e", "#66707b")
+HOT = "#e5534b"
 _MARGIN = 24
 
 
@@ -33,6 +34,10 @@ class Picture:
     regions: Sequence[RegionData]
     codes: Mapping[str, str]
     planned: bool = False
+    #: What each graph takes.
+    takes: Mapping[str, str] = field(default_factory=dict)
+    #: Each region's seconds and share of a call. If given, they choose the colours.
+    times: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     def text(self) -> str:
         return ""
@@ -50,6 +55,8 @@ class Picture:
 
     def _svg(self, paper: str) -> str:
         graphs, left_out = _within_limit(folded(self.regions))
+        slots = (slot for folds in graphs.values() for fold in folds for slot in fold.slots)
+        hottest = max((self._time(slot)[1] for slot in slots), default=0.0)
         legend, width = self._legend()
         parts, top = [legend], 56.0
         for name, folds in graphs.items():
@@ -61,12 +68,12 @@ class Picture:
             second = None
             if behind:
                 second = arrangement.column(f"{stem}.bwd", behind, _MARGIN + first.width, 1, True)
-            bottom = arrangement.stack(first, second, top + 12)
+            bottom = arrangement.stack(first, second, top + (26 if self.takes else 12))
             if second:
                 pairs = arrangement.partners(first, second).items()
                 parts += [_pairing(forward, backward) for backward, forward in pairs]
             for each in filter(None, (first, second)):
-                parts += self._column(each, top)
+                parts += self._column(each, top, hottest)
                 width = max(width, each.x + each.width)
             top = bottom + 16
         if left_out:
@@ -84,6 +91,8 @@ class Picture:
             for state in _STATES
             if state in present
         ]
+        if self.times:
+            keys = [(_heated(0), "little time"), (_heated(1), "the most time")]
         if any(region["code"] in self.codes for region in self.regions):
             keys.append((f'fill="{_CODES[0]}"', "same letter, same code"))
         parts, x = [], _MARGIN
@@ -93,9 +102,17 @@ class Picture:
             x += 36 + 7 * len(words)
         return "".join(parts), x
 
-    def _column(self, column: Column, top: float) -> Iterator[str]:
+    def _time(self, slot: Sequence[RegionData]) -> tuple[float, float]:
+        """The seconds and the share of the regions in one box."""
+        each = [self.times.get(region["name"], (0.0, 0.0)) for region in slot]
+        return sum(seconds for seconds, _ in each), sum(share for _, share in each)
+
+    def _column(self, column: Column, top: float, hottest: float) -> Iterator[str]:
         title = clipped(printable(column.name), 24) + "  (runs upwards)" * column.upwards
         yield _words(column.x, top, title, ' font-weight="700"')
+        if takes := printable(self.takes.get(column.name, "")):
+            room = int((column.width - GAP) / 6.7)
+            yield _words(column.x, top + 15, clipped(f"takes {takes}", room), ' opacity=".8"')
         for first, then in column.edges:
             yield _arrow(first, then, column)
         for patch in column.patches:
@@ -108,14 +125,17 @@ class Picture:
                 yield _words(x, y, f"× {patch.fold.times}", ' font-size="13" font-weight="700"')
             for index, slot in enumerate(patch.fold.slots[:: -1 if column.upwards else 1]):
                 y = patch.y + patch.margin + index * (BOX_HEIGHT + STACK_GAP)
-                yield self._box(slot, patch.x, y)
+                yield self._box(slot, patch.x, y, hottest)
 
-    def _box(self, slot: Sequence[RegionData], x: float, y: float) -> str:
+    def _box(self, slot: Sequence[RegionData], x: float, y: float, hottest: float) -> str:
         region, name, label = slot[0], printable(names(slot)), printable(labels(slot))
         letter, ops = self.codes.get(region["code"]), counted(region["ops"], "op")
         hints = [f"{name}: {label}", state_word(region["state"], self.planned), region["reason"]]
         hint = "\n".join(escaped(clipped(line, 160)) for line in [*hints, region["cut"]] if line)
         paint = _tinted(self._colour(region["state"]), region["state"])
+        if self.times:
+            seconds, share = self._time(slot)
+            paint, ops = _heated(hottest and share / hottest), f"{duration(seconds)}, {share:.0%}"
         badge, left = "", 9
         if letter:
             colour, left = _CODES[(ord(letter[-1]) - ord("A")) % len(_CODES)], 33
@@ -159,6 +179,10 @@ def _tinted(colour: str, state: str) -> str:
     # Dashes tell plain from captured without colour.
     dashes = ' stroke-dasharray="5 3"' * (state == "plain")
     return f'fill="{colour}" fill-opacity=".16" stroke="{colour}"{dashes}'
+
+
+def _heated(heat: float) -> str:
+    return f'fill="{HOT}" fill-opacity="{0.04 + 0.46 * heat:.2f}" stroke="{HOT}"'
 
 
 def _words(x: float, y: float, words: str, attributes: str = "") -> str:

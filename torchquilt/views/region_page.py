@@ -6,14 +6,14 @@ from typing import Any
 from torchquilt.regions.region import Region
 from torchquilt.runners.capture import Capture
 from torchquilt.views import listing, sections
+from torchquilt.views.advice import advice_for
 from torchquilt.views.document import Block, Callout, Code, Facts, Grid, Page, Paragraph, Section
-from torchquilt.views.findings import advice_for
 from torchquilt.views.gather import describe
 from torchquilt.views.op_picture import OpPicture
 from torchquilt.views.picture import state_word
 from torchquilt.views.replays import Replays, capture_data, port_data
 from torchquilt.views.schema import PortData
-from torchquilt.views.wording import counted, numbered, size
+from torchquilt.views.wording import counted, numbered, place, size
 
 
 def region_page(region: Region) -> Page:
@@ -32,7 +32,7 @@ def region_page(region: Region) -> Page:
         ("fingerprint", region.fingerprint),
         *data["notes"].items(),
     ]
-    line, advice = sections.place(data["source"], code=True), advice_for(data["reason"], "")
+    line, advice = place(data["source"], code=True), advice_for(data["reason"], data["source"])
     modules = [[call.path, call.type_name] for call in region.modules if call.path]
     lines = [[str(each), each.code] for each in region.source]
     blocks: list[Block] = [
@@ -43,7 +43,7 @@ def region_page(region: Region) -> Page:
         Section("Captures", [sections.captures_grid(captures)]),
         Section("Picture", [OpPicture(region)]),
         Section("Modules", [Grid(["module", "class"], modules)], folded=True),
-        Section("Source lines", [Grid(["line", "code"], lines)], folded=True),
+        Section("Source lines", [Grid(["line", "text"], lines)], folded=True),
         Section("Graph", [Code(listing.of_region(region))], True, in_text=False),
         Section("Generated code", [Code(region.code or "", limit=1500)], True, in_text=False),
         Paragraph("See also .graph_module, .code, .example_inputs() and .to_records()."),
@@ -58,7 +58,7 @@ def capture_page(capture: Capture) -> Page:
         ("key", capture.key),
         ("why", capture.reason),
         ("replays", f"{capture.replays:,}"),
-        ("holds", size(capture.bytes)),
+        ("memory", size(capture.bytes)),
         ("copied per call", size(capture.copied_bytes)),
     ]
     ports = Section(f"Inputs: {_summary(inputs)}", [sections.ports_grid(inputs, fold=True)])

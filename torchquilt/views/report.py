@@ -10,6 +10,7 @@ from torchquilt.regions.scope import Scope
 from torchquilt.transforms.toolkit.transform import Transform
 from torchquilt.views import sections
 from torchquilt.views.gather import gather
+from torchquilt.views.history import History
 from torchquilt.views.schema import Finding, ReportData, checked
 
 
@@ -37,6 +38,11 @@ class Report:
     def findings(self) -> list[Finding]:
         """What matters, most important first: ``kind``, ``what``, ``source`` and ``advice``."""
         return copy.deepcopy(self._data["findings"])
+
+    @property
+    def history(self) -> History:
+        """A table of every trace, capture, eviction and fallback, with the number of its call."""
+        return History(self._data["history"])
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as data that JSON can hold. Each of its lists is records for pandas."""

@@ -36,7 +36,7 @@ class PortData(TypedDict):
 class RegionData(TypedDict):
     name: str
     graph: str
-    #: The module that holds all of it, or its first and last modules, or its ops.
+    #: The module that contains all of it, or its first and last modules, or its ops.
     label: str
     ops: int
     source: Source | None
@@ -107,6 +107,20 @@ class Event(TypedDict):
     count: int
 
 
+class HistoryRow(TypedDict):
+    call: int | None
+    kind: str
+    where: str
+    reason: str
+    source: Source | None
+
+
+class GraphData(TypedDict):
+    name: str
+    #: Its arguments with their dtypes and shapes, which tell it from the model's other graphs.
+    takes: str
+
+
 class Finding(TypedDict):
     """Something that costs time, and what to do about it. ``advice`` may be empty."""
 
@@ -131,6 +145,8 @@ class ReportData(TypedDict):
     near_matches: list[NearMatch]
     events: list[Event]
     passes: list[PassData]
+    graphs: list[GraphData]
+    history: list[HistoryRow]
 
 
 def checked(data: Any) -> ReportData:
@@ -140,6 +156,8 @@ def checked(data: Any) -> ReportData:
         raise ArtifactError(
             f"The report has format {version}, and this release reads {FORMAT}. Upgrade torchquilt."
         )
+    if isinstance(data, dict):
+        data = {"graphs": [], "history": [], **data}  # the first release wrote neither
     if (fault := _fault(data, ReportData)) is not None:
         raise ArtifactError(f"The report is damaged: report{fault} is missing or of a wrong type.")
     report: ReportData = data

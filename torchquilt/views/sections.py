@@ -1,9 +1,9 @@
 """The sections of a report, drawn from its data alone."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from torchquilt.views import history
 from torchquilt.views.document import Block, Callout, Code, Facts, Grid, Page, Paragraph, Section
 from torchquilt.views.findings import alike
 from torchquilt.views.folding import folded, labels, names
@@ -15,13 +15,13 @@ from torchquilt.views.schema import (
     RegionData,
     ReportData,
     Sharing,
-    Source,
 )
 from torchquilt.views.wording import (
     counted,
     duration,
     grouped,
     numbered,
+    place,
     size,
     some,
     without_numbers,
@@ -37,11 +37,13 @@ def report_page(data: ReportData) -> Page:
         *callouts(data, _MAX_FINDINGS),
         overview(data),
         picture(data),
+        Section("Graphs", [graphs_grid(data)], folded=len(data["graphs"]) < 2),
         regions_section(data, folded=False),
         Section("Why the graph was cut", [_cuts(data)]),
         Section("Why work was not captured", [_plain(data), _events(data, "fallback")]),
         Section("What was traced, and why again", [_events(data, "retrace")]),
         Section("Captures", [captures_grid(data["captures"])]),
+        Section("History", history.blocks([] if data["planned"] else data["history"]), True),
         Section("Shared code", _sharing(data)),
         Section("Copied per call", _copies(data), folded=not data["planned"]),
         Section("Passes", passes(data["passes"]), folded=True),
@@ -89,7 +91,7 @@ def overview(data: ReportData) -> Facts:
         [
             ("passes", " → ".join(data["pipeline"]) or "none"),
             ("counters", "" if data["planned"] else stats),
-            ("captures hold", size(held) if data["captures"] else ""),
+            ("capture memory", size(held) if data["captures"] else ""),
             ("copied per call", some(copies, 4)),
         ]
     )
@@ -106,15 +108,13 @@ def _letter(index: int) -> str:
 
 def picture(data: ReportData) -> Picture:
     """The quilt."""
-    return Picture(data["regions"], letters(data["sharing"]), bool(data["planned"]))
+    takes = {graph["name"]: graph["takes"] for graph in data["graphs"]}
+    return Picture(data["regions"], letters(data["sharing"]), bool(data["planned"]), takes)
 
 
-def place(source: Source | None, *, code: bool = False) -> str:
-    """``model.py:41``, and with ``code`` what stands there."""
-    if source is None:
-        return ""
-    file = re.split(r"[\\/]", source["file"])[-1]
-    return f"{file}:{source['line']}" + (f"  {source['code']}" if code and source["code"] else "")
+def graphs_grid(data: ReportData) -> Grid:
+    """What each graph takes."""
+    return Grid(["graph", "takes"], [[each["name"], each["takes"]] for each in data["graphs"]])
 
 
 def regions_section(data: ReportData, *, folded: bool) -> Section:
@@ -142,7 +142,7 @@ def regions_grid(
         for fold in folds
         for slot in fold.slots
     ]
-    return Grid(["region", "", "holds", "ops", "code", "runs as", "state", "source"], rows)
+    return Grid(["region", "", "contains", "ops", "shared", "runs as", "state", "source"], rows)
 
 
 def ports_grid(ports: Sequence[PortData], *, fold: bool = False) -> Grid:
@@ -174,7 +174,7 @@ def captures_grid(captures: Sequence[CaptureData]) -> Grid:
         [each["step"], f"{each['replays']:,}", size(each["bytes"]), each["key"], each["reason"]]
         for each in captures
     ]
-    return Grid(["regions", "replays", "holds", "key", "captured again because"], rows)
+    return Grid(["regions", "replays", "memory", "key", "captured again because"], rows)
 
 
 def _cuts(data: ReportData) -> Grid:
@@ -232,7 +232,7 @@ def _sharing(data: ReportData) -> list[Block]:
         for group in grouped(noted, lambda note: (note[0]["graph"], note[1:]))
     ]
     return [
-        Grid(["code", "sites", "regions", "call sites"], shared),
+        Grid(["shared", "count", "regions", "call sites"], shared),
         Grid(["graph", "block", "nearly matches", "first difference"], near),
         _events(data, "block", "block refused"),
         Section("What passes say of each region", [Grid(["region", "pass", "note"], notes)], True),

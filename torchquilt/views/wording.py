@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from torchquilt.views.schema import Source
+
 T = TypeVar("T")
 
 _DIGITS = re.compile(r"(\d+)")
@@ -41,7 +43,17 @@ def size(count: int | None) -> str:
 
 def duration(seconds: float) -> str:
     """A time in the unit that suits it."""
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+
+
+def place(source: Source | None, *, code: bool = False) -> str:
+    """``model.py:41``, and with ``code`` what stands there."""
+    if source is None:
+        return ""
+    file = re.split(r"[\\/]", source["file"])[-1]
+    return f"{file}:{source['line']}" + (f"  {source['code']}" if code and source["code"] else "")
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:

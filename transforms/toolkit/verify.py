@@ -2,12 +2,14 @@
 
 import difflib
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from torchquilt.regions.port import users_names
 from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
 from torchquilt.transforms.toolkit.propagate import InvalidGraph, kind_text, propagate, value_of
@@ -16,6 +18,7 @@ __all__ = ["InvalidGraph", "Snapshot", "adopt", "check_reachable", "verify"]
 
 #: A node's target, args and kwargs. Every edit through ``torch.fx`` replaces one of the three.
 Call = tuple[Any, Any, Any]
+_VARIABLE = re.compile(r"(?<![\w.])\w+(?![\w(=])")
 _call_of = operator.attrgetter("target", "_args", "_kwargs")
 
 
@@ -33,10 +36,12 @@ class Snapshot:
         self.joined = [(part, part.callable) for step in program.steps for part in step.parts]
 
     def diff(self, program: Program) -> str:
-        """The change since, as a unified diff."""
+        """The change since, as a unified diff in the model's names."""
         before = list(map(_line, self.nodes, self.calls))
         after = graph_lines(program.graph_module.graph.nodes)
-        return "\n".join(difflib.unified_diff(before, after, "before", "after", n=1, lineterm=""))
+        diff = "\n".join(difflib.unified_diff(before, after, "before", "after", n=1, lineterm=""))
+        names = users_names(self.placeholders)
+        return _VARIABLE.sub(lambda found: names.get(found[0], found[0]), diff)
 
 
 def graph_lines(nodes: Iterable[Node]) -> list[str]:
