@@ -1,14 +1,16 @@
 """Wire regions together into one callable."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from operator import itemgetter
 from types import CodeType
 from typing import Any
 
 from torch.fx import Node
 
+from torchquilt._compat import views
 from torchquilt.regions.region import Region, RegionCallable
+from torchquilt.regions.scope import Scope
 
 
 def link(
@@ -18,14 +20,17 @@ def link(
     outputs: Sequence[Any],
     callables: Sequence[RegionCallable] = (),
     consuming: bool = False,
+    watched: Callable[[list[Any]], list[Any]] | None = None,
+    scope: Scope | None = None,
 ) -> Callable[[list[Any]], list[Any]]:
     """A function that runs ``regions`` in order. It takes one list, and empties it.
 
     ``inputs`` are wires; each of ``outputs`` is a node or a constant. Every value is dropped
     after its last use, so that a backward frees its saved activations as it goes; if
     ``consuming``, inside the regions too. ``callables``, if given, stand in for the regions' own.
+    ``watched``, if given, runs instead while ``torch.profiler`` is on or ``scope`` has a watcher.
     """
-    namespace: dict[str, Any] = {}
+    namespace: dict[str, Any] = {"watched": watched, "scope": scope, "is_on": views.is_profiling}
     variables: dict[str, str] = {}
 
     def listed(wires: Sequence[str]) -> str:
@@ -36,6 +41,8 @@ def link(
     # A sole region takes its inputs in one step. Naming each of hundreds of weights is slow.
     direct = len(regions) == 1 and len(regions[0].inputs) > 1 and returned.isdisjoint(inputs)
     lines = ["given = pick(args)" if direct else f"[{listed(inputs)}] = args", "args.clear()"]
+    if watched:
+        lines.insert(0, f"if {'scope.watcher or ' * bool(scope)}is_on(): return watched(args)")
     for i, region in enumerate(regions):
         function = callables[i] if callables else region.callable
         namespace[f"r{i}"] = consumer(function) if consuming else function
@@ -61,6 +68,42 @@ def link(
     return run
 
 
+def link_watchable(
+    name: str,
+    inputs: Sequence[str],
+    regions: Sequence[Region],
+    outputs: Sequence[Any],
+    scope: Scope | None = None,
+    consuming: bool = False,
+    callables: Sequence[RegionCallable] = (),
+) -> Callable[[list[Any]], list[Any]]:
+    """``link``, with each region's name in ``torch.profiler``, and open to a scope's watcher."""
+    callables = callables or [region.callable for region in regions]
+
+    @cache
+    def detour() -> Callable[[list[Any]], list[Any]]:
+        calls = [_Watched(*pair, scope) for pair in zip(regions, callables, strict=True)]
+        return link(name, inputs, regions, outputs, calls, consuming)
+
+    return link(name, inputs, regions, outputs, callables, consuming, lambda a: detour()(a), scope)
+
+
+class _Watched:
+    def __init__(self, region: Region, function: RegionCallable, scope: Scope | None) -> None:
+        self._region, self._function, self._scope = region, function, scope
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self._run(args, lambda: self._function(*args))
+
+    def consume(self, args: list[Any]) -> Sequence[Any]:
+        return self._run(args, lambda: consumer(self._function)(args))
+
+    def _run(self, args: Sequence[Any], work: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        watcher = self._scope and self._scope.watcher
+        with views.ProfilerRange(self._region.name):
+            return watcher(self._region, self._function, args) if watcher else work()
+
+
 def consumer(function: RegionCallable) -> Callable[[list[Any]], Sequence[Any]]:
     """``function`` as one that takes a list, and empties it if its class has ``consume``."""
     if consume := vars(type(function)).get("consume"):
@@ -83,7 +126,8 @@ class Joined:
         self.regions = tuple(regions)
         self.callables = tuple(region.callable for region in regions)
         self.relink = partial(link, name, inputs, self.regions, outputs)
-        self._run = self.relink(self.callables)
+        self._link = partial(link_watchable, name, inputs, self.regions, outputs)
+        self._run = self._link(callables=self.callables)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._run(list(args))
@@ -94,7 +138,7 @@ class Joined:
 
     @cached_property
     def _consume(self) -> Callable[[list[Any]], list[Any]]:
-        return self.relink(self.callables, consuming=True)
+        return self._link(callables=self.callables, consuming=True)
 
 
 def join(regions: Sequence[Region]) -> Region:

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchquilt.regions.display import Displayed, Table
 from torchquilt.regions.effects import can_cross
-from torchquilt.regions.link import link
+from torchquilt.regions.link import link_watchable
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope
 from torchquilt.regions.symbols import size_holders
@@ -151,7 +151,8 @@ class Program(Displayed):
     def link(self) -> Callable[[list[Any]], list[Any]]:
         """A function that runs the steps. It takes the graph's inputs as one list."""
         wires = [node.name for node in self.placeholders]
-        return link(self.name, wires, self.steps, self.results, consuming=self.direction == "bwd")
+        steps, consuming = tuple(self.steps), self.direction == "bwd"
+        return link_watchable(self.name, wires, steps, self.results, self.scope, consuming)
 
 
 def results_of(graph: Graph) -> list[Any]:

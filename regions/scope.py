@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -117,6 +117,8 @@ class Scope:
         self.parameters: tuple[str, ...] = ()
         #: Whether a fallback is an error.
         self.strict = False
+        #: While a tool looks at a call, what runs each step: ``watcher(step, callable, args)``.
+        self.watcher: Callable[[Region, Any, Sequence[Any]], Sequence[Any]] | None = None
         #: Room for a pass to keep things between graphs, under a key of its own.
         self.state: dict[Any, Any] = {}
         self._on_close: list[Callable[[], None]] = []

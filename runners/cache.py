@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
+from torchquilt.regions.history import History
 from torchquilt.runners.buffers.inputs import Key
 from torchquilt.runners.buffers.layout import address
 from torchquilt.runners.buffers.pool import Pool
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.driver import GraphDriver
+from torchquilt.runners.policy import reasons
 
 
 class Lane(enum.Enum):
@@ -71,7 +73,9 @@ class Cache:
         max_captures: int,
         max_bytes: int | None,
         drivers: Mapping[str, Callable[[], GraphDriver]],
+        history: History,
     ) -> None:
+        self._history = history
         self.max_captures, self.max_bytes = max_captures, max_bytes
         self.lock = threading.RLock()
         #: Whether the thread that holds the lock is inside a capture or a replay.
@@ -136,7 +140,7 @@ class Cache:
         self._share_out(pool)
         if is_clean and self.held(pool.device) <= self.limit(pool.device):
             return True
-        self.retire(pool)
+        self.retire(pool, reasons.OVER_BYTES if is_clean else reasons.IN_THE_WAY)
         return False
 
     def held(self, device: torch.device) -> int:
@@ -167,7 +171,7 @@ class Cache:
     def make_room(self) -> None:
         """Evict the least recently used captures until one more fits."""
         while self.is_full:
-            self.drop(min(self.slots, key=_last_use))
+            self.drop(reasons.OVER_COUNT, min(self.slots, key=_last_use))
 
     def shrink_around(self, new: Slot) -> bool:
         """Evict other pools until the limit in bytes holds. Returns whether ``new`` has stayed."""
@@ -177,7 +181,7 @@ class Cache:
             latest = {s.capture.pool: s.used for s in sorted(self._on(device), key=_last_use)}
             if not (others := latest.keys() - needed):
                 return False
-            self.retire(min(others, key=latest.__getitem__))
+            self.retire(min(others, key=latest.__getitem__), reasons.OVER_BYTES)
         return new in self.slots
 
     def add(self, slot: Slot) -> None:
@@ -188,7 +192,7 @@ class Cache:
         self.lent.update(slot.lent_storages())
         self._share_out(slot.capture.pool)
 
-    def drop(self, *slots: Slot) -> None:
+    def drop(self, why: str, *slots: Slot) -> None:
         """Free captures, and with them those that were recorded on their memory."""
         doomed, pools = list(slots), set()
         while doomed:
@@ -197,6 +201,8 @@ class Cache:
             if peers := [peer for peer in slot.slots_by_key.pop(slot.key, ()) if peer is not slot]:
                 slot.slots_by_key[slot.key] = peers
             self.slots.remove(slot)
+            key, reason = slot.capture.key, why if slot in slots else reasons.LENDER_DROPPED
+            self._history.note("eviction", key.region, key.beside(reason))
             doomed += [other for other in self.slots if slot in other.lenders]
             self.lent.difference_update(slot.lent_storages())
             pools.add(slot.capture.pool)
@@ -205,13 +211,13 @@ class Cache:
             self._share_out(pool)
         self.drop_empty_pools()
 
-    def retire(self, pool: Pool) -> None:
+    def retire(self, pool: Pool, why: str) -> None:
         """Free a pool's captures. What is on loan from it lives on until it is dropped."""
-        self.drop(*(slot for slot in self.slots if slot.capture.pool is pool))
+        self.drop(why, *(slot for slot in self.slots if slot.capture.pool is pool))
 
     def give_back(self, device: torch.device) -> None:
         """Free all that the model holds on ``device``."""
-        self.drop(*self._on(device))
+        self.drop(reasons.MEMORY_NEEDED, *self._on(device))
         self.driver(device).release_cached_memory(device)
 
     def note_shortage(self, device: torch.device) -> None:
@@ -227,7 +233,7 @@ class Cache:
 
     def clear(self) -> None:
         """Free every capture."""
-        self.drop(*self.slots)
+        self.drop(reasons.CLEARED, *self.slots)
 
     def _on(self, device: torch.device) -> list[Slot]:
         return [slot for slot in self.slots if slot.capture.pool.device == device]
@@ -250,7 +256,7 @@ def _renew_after_fork() -> None:
             cache.lock.release()
         else:
             cache.lock, cache.busy = threading.RLock(), False
-            cache.drop(*(slot for slot in cache.slots if slot.capture.pool.device.type == "cpu"))
+            cache.drop(reasons.FORKED, *cache._on(torch.device("cpu")))
 
 
 _CACHES: weakref.WeakSet[Cache] = weakref.WeakSet()

@@ -36,6 +36,10 @@ class CaptureKey(NamedTuple):
     def __str__(self) -> str:
         return f"{self.region}({self.inputs}) #{self.number}"
 
+    def beside(self, reason: str) -> str:
+        """``reason``, followed by what tells this capture from the region's others."""
+        return f"{reason} (#{self.number}{': ' * bool(self.inputs)}{self.inputs})"
+
 
 class Placement(NamedTuple):
     """Where a new capture goes, and what it may not lend from there."""

@@ -43,6 +43,10 @@ class Recording(ABC):
     def replay(self) -> None:
         """Do the recorded work again, on what the input buffers hold now."""
 
+    def parts(self) -> Sequence[tuple[str, Callable[[], object]]]:
+        """A replay as one call per region, by the region's name. Empty if it cannot be split."""
+        return ()
+
     @abstractmethod
     def release(self) -> None:
         """Free the recording. Outputs that someone still holds stay readable."""

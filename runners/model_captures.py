@@ -82,7 +82,7 @@ class ModelCaptures(Observer):
 
     def __init__(self, runner: Runner, scope: Scope, numbers: Iterator[int]) -> None:
         self.runner, self.scope, self.next_number = runner, scope, numbers.__next__
-        self.cache = Cache(runner.max_captures, runner.max_bytes, drivers_of(scope))
+        self.cache = Cache(runner.max_captures, runner.max_bytes, drivers_of(scope), scope.history)
         #: The replayer of every capturable region and of every joined run, by name.
         self.replayers: dict[str, RegionReplayer] = {}
         #: The names of all inputs seen so far, and whether the user's were checked against them.
@@ -200,9 +200,9 @@ class ModelCaptures(Observer):
                     lender.recorder.lending.note_surprise(loan)
                 why = reasons.GRADIENTS_KEPT if lender.plan.is_backward else reasons.KEPT
                 lender.recorder.dropped_because = caller.recorder.dropped_because = why
-                self.cache.drop(*lender.recorder.slots())
+                self.cache.drop(why, *lender.recorder.slots())
             if kept:
-                self.cache.retire(pool)
+                self.cache.retire(pool, reasons.IN_THE_WAY)
 
     def backward_is_last_reader(self) -> bool:
         """Whether nothing will read saved activations after the backward that is running."""
@@ -220,6 +220,7 @@ class ModelCaptures(Observer):
     def announce(self, capture: Capture) -> None:
         """Count a new capture, and tell the observers."""
         self.scope.stats.captures += 1
+        self.scope.history.note("capture", capture.region.name, capture.key.beside(capture.reason))
         log.info("captured %s: %s", capture.key, capture.reason)
         for observer in self.scope.observers:
             observer.on_capture(capture)

@@ -212,7 +212,7 @@ class Recorder:
             if left and slot.used < min(self._moves.last_here(i, args[i], clock) for i, _ in left):
                 most_replays = max(most_replays or 0, slot.capture.replays)
                 places += left
-                self._cache.drop(slot)
+                self._cache.drop(reasons.OUTGROWN, slot)
         if most_replays is not None:
             self._moves.outgrown(places, most_replays)
 

@@ -26,7 +26,7 @@ INTERNAL = {
     *("Capture()", "Capture.is_lent", "Capture.replay", "Capture.release", "Compiled()"),
     *("Port()", "Port.of", "Region()", "Region.around", "Report()", "Stage.as_code"),
     *("Program.arrange", "Program.refresh", "Program.catch_up", "Pipeline.run_stages"),
-    *("Kernel.as_code", "ReplacePattern.rewrite"),
+    *("CaptureKey.beside", "Kernel.as_code", "ReplacePattern.rewrite"),
 }
 #: Types in attributes that a constructor sets, where no annotation of the class shows them.
 HELD = {"tq.Program": [PassRecord, Scope], "tq.Compiled": [Table]}

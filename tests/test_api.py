@@ -55,7 +55,9 @@ def test_the_reference_has_every_type_that_a_user_is_handed():
     with torch.no_grad():
         fast(x), fast(x)
     handed = [fast.stats, fast.regions, fast.explain(), fast.source_info(), runner.cache, programs]
-    handed += [tq.installed_plugins()]
+    with torch.no_grad():
+        handed += [tq.installed_plugins(), tq.profile(fast, x), tq.verify(fast, x)]
+        handed += [tq.compare(linear, tq.Example(x), {"none": []})]
     found = {*types_in(handed, {}), type(tq.backend()).__name__}
     assert {"Stats", "SourceLine", "ModuleCall", "CaptureKey", "PassRecord", "Origin"} <= found
     headings = re.findall(r"^### (?:[\w.]+\.)?(\w+)$", script["reference"](), re.MULTILINE)

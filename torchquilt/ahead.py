@@ -102,7 +102,7 @@ def aot_compile(
     tracer.dynamic = bool(dynamic)
     for number, example in enumerate(listed):
         try:
-            with random_state_kept(), _entered(example, module):
+            with random_state_kept(), entered(example, module):
                 for _ in range(_MAX_RUNS):
                     _run(dispatcher, example)
                     if rules.accepts(example.args, example.kwargs):
@@ -136,7 +136,8 @@ def _examples(examples: Any) -> list[Example]:
 
 
 @contextlib.contextmanager
-def _entered(example: Example, module: torch.nn.Module | None) -> Iterator[None]:
+def entered(example: Example, module: torch.nn.Module | None) -> Iterator[None]:
+    """The contexts of ``example``. The modes of ``module`` are put back afterwards."""
     modes = [(each, each.training) for each in module.modules()] if module is not None else []
     try:
         with contextlib.ExitStack() as stack:

@@ -6,6 +6,9 @@ from torchquilt.artifact.weights import read_weights
 from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, GuardError, QuiltError, QuiltWarning, TransformError
 from torchquilt.loading import load
+from torchquilt.measuring.compare import compare
+from torchquilt.measuring.profile import profile
+from torchquilt.measuring.verify import verify
 from torchquilt.planning.plan import plan
 from torchquilt.plugins.discovery import register as register_plugin
 from torchquilt.plugins.discovery import unregister as unregister_plugin
@@ -83,6 +86,7 @@ __all__ = [
     "__version__",
     "aot_compile",
     "backend",
+    "compare",
     "compile",
     "find_nodes",
     "hookimpl",
@@ -93,6 +97,7 @@ __all__ = [
     "modules_of",
     "partition",
     "plan",
+    "profile",
     "read_manifest",
     "read_weights",
     "register_plugin",
@@ -104,5 +109,6 @@ __all__ = [
     "transform",
     "unregister_plugin",
     "value_of",
+    "verify",
     "wrap_steps",
 ]

@@ -26,7 +26,8 @@ class TorchBackend(Backend):
         _guard_hooks()
         root = {"L['self']": "", "L['fn']": "", "L['fn'].__self__": ""}
         try:
-            run, _ = self.compile(graph_module, inputs, Names(root))
+            run, name = self.compile(graph_module, inputs, Names(root))
+            self.scope.history.note("trace", name, "torch.compile traced it")
             # torch.compile does not tell us when a call ends. A graph with no break may end one.
             if not getattr(
                 getattr(graph_module, "compile_subgraph_reason", None), "graph_break", True

@@ -1,11 +1,12 @@
 """Record and replay on the CPU, with a CUDA graph's semantics."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from torchquilt._compat import cpu
+from torchquilt._compat import cpu, views
 from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu import arena, recorder
 from torchquilt.runners.cpu.constants import fold_constants
@@ -15,7 +16,7 @@ from torchquilt.runners.cpu.launch_list import LaunchList
 from torchquilt.runners.cpu.library import library
 from torchquilt.runners.cpu.memory import CpuPool, machine_memory
 from torchquilt.runners.cpu.pointwise import to_launches
-from torchquilt.runners.cpu.trace import Step, View, flatten, replace
+from torchquilt.runners.cpu.trace import Step, View, flatten, region_starts, replace
 from torchquilt.runners.driver import GraphDriver, Recording
 
 #: The part of the machine's memory that a model's captures may hold by default.
@@ -36,36 +37,68 @@ class CpuRecording(Recording):
         self.steps, self.own_bytes = fold_constants(update_in_place(steps))
         if self._library is not None:
             self.steps = to_launches(self.steps, self._library)
+        self.steps, self._starts = _without_marks(self.steps)
         self.arena_bytes = arena.plan(self.steps)
         self.bytes = sum(sizes) + self.own_bytes + self.arena_bytes
         self._pool: CpuPool | None = pool
         self._launches: LaunchList | None = None
+        self._parts: list[tuple[str, Callable[[], object]]] = []
         self._bind()
 
     def replay(self) -> None:
-        launches = self._launches or self._bind()
-        if launches.guard is None:
-            return _call_each(launches.calls)
-        with launches.guard(), cpu.DisableAutocast():
-            _call_each(launches.calls)
+        if not (views.is_profiling() and len(self._starts) > 1):
+            return _run(self._launches or self._bind())
+        for name, run in self.parts():
+            with views.ProfilerRange(name):
+                run()
+
+    def parts(self) -> Sequence[tuple[str, Callable[[], object]]]:
+        if not self._parts:
+            ends = [*(start for _, start in self._starts), len(self.steps)][1:]
+            self._parts = [
+                (name, partial(_run, self._bound(self.steps[start:end])))
+                for (name, start), end in zip(self._starts, ends, strict=True)
+            ]
+        return self._parts
 
     def release(self) -> None:
         if self._pool is not None:
             self._pool.leave(self)
         self._pool, self._launches, self.steps, self.outputs, self.bytes = None, None, [], (), 0
+        self._parts = []
 
     def unbind(self) -> None:
         """Let go of the pool's arena, until the next replay."""
-        self._launches = None
+        self._launches, self._parts = None, []
 
     def _bind(self) -> LaunchList:
+        self._launches = launches = self._bound(self.steps)
+        return launches
+
+    def _bound(self, steps: Sequence[Step]) -> LaunchList:
         if self._pool is None:
             raise QuiltError("This recording was released. Record it again to replay it.")
         with torch.inference_mode(False), cpu.DisableTorchFunction():
-            self._launches = launches = LaunchList(
-                self.steps, self._pool.enter(self), self._library
-            )
-        return launches
+            return LaunchList(steps, self._pool.enter(self), self._library)
+
+
+def _without_marks(steps: Sequence[Step]) -> tuple[list[Step], list[tuple[str, int]]]:
+    """The steps that do work, and the position among them at which each region starts."""
+    work: list[Step] = []
+    starts = []
+    for step in steps:
+        if step.function is region_starts:
+            starts.append((step.args[0], len(work)))
+        else:
+            work.append(step)
+    return work, starts
+
+
+def _run(launches: LaunchList) -> None:
+    if launches.guard is None:
+        return _call_each(launches.calls)
+    with launches.guard(), cpu.DisableAutocast():
+        _call_each(launches.calls)
 
 
 def _call_each(calls: Sequence[Callable[[], object]]) -> None:

@@ -12,10 +12,10 @@ import torch
 from torchquilt._compat import core, cpu
 from torchquilt.errors import QuiltError
 from torchquilt.regions.link import Joined
-from torchquilt.regions.region import AtenCallable
+from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.runners.cpu.draws import privately
 from torchquilt.runners.cpu.kernel import Kernel, Listener, listener
-from torchquilt.runners.cpu.trace import Buffer, Step, View, flatten, replace
+from torchquilt.runners.cpu.trace import Buffer, Step, View, flatten, region_starts, replace
 
 aten = torch.ops.aten
 
@@ -91,7 +91,7 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
         results: Sequence[Any]
         if isinstance(function, Joined):
             parts = [
-                partial(self.call, part, [port.mutated for port in region.inputs])
+                partial(self._call_region, region, part)
                 for region, part in zip(function.regions, function.callables, strict=True)
             ]
             results = function.relink(parts)(list(args))
@@ -102,6 +102,10 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
             with core.disable_current_modes():
                 results = self._run_opaque(function, args, {}, written)
         return results
+
+    def _call_region(self, region: Region, function: Callable[..., Any], *args: Any) -> Any:
+        self.steps.append(Step(region_starts, [region.name]))
+        return self.call(function, [port.mutated for port in region.inputs], *args)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

@@ -96,6 +96,10 @@ class Step:
         return named | dict(zip(named, self.args, strict=False)) | dict(self.kwargs)
 
 
+def region_starts(name: str) -> None:
+    """The function of a step that only marks where the steps of a region begin."""
+
+
 def broadcast(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> list[int]:
     """The strides after expanding to ``target``. A dimension of size 1 gets 1, whatever it had."""
     own = [0 if size == 1 else step for size, step in zip(shape, strides, strict=True)]

@@ -1,4 +1,4 @@
-"""The reasons that a fallback gives. Each stays the same from call to call, so it warns once."""
+"""The reasons of fallbacks and evictions. Each stays the same from call to call, to warn once."""
 
 from typing import Any
 
@@ -11,6 +11,14 @@ CHANGING = (
 )
 KEPT = "the caller kept a result that it had been lent, so such results are now copied"
 GRADIENTS_KEPT = "gradients stay in use for longer than before, so they now have other memory"
+IN_THE_WAY = "something that is still in use lies in its memory"
+OVER_COUNT = "max_captures was reached, and it was the least recently used"
+OVER_BYTES = "the captures took more memory than they may"
+MEMORY_NEEDED = "other work needed its memory"
+OUTGROWN = "an input that it used in place has moved"
+LENDER_DROPPED = "the capture whose results it read was evicted"
+CLEARED = "the captures were cleared"
+FORKED = "the process forked during a replay"
 
 
 def full(limit: int, regions: int) -> str:

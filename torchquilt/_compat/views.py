@@ -1,4 +1,4 @@
-"""What dumps and the CUDA plan need."""
+"""What dumps, the CUDA plan and profiling need."""
 
 from typing import Any
 
@@ -9,6 +9,9 @@ _find = lazy_names(
     {
         "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
         "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+        "ProfilerRange": "torch._C._profiler:_RecordFunctionFast",
+        "cuda_sleep": "torch.cuda:_sleep",
+        "is_profiling": "torch._C._autograd:_profiler_enabled",
         "fake_settings": "torch._subclasses.fake_tensor:fake_tensor_tls",
         "find_custom_op": "torch._library.custom_ops:_maybe_get_opdef",
     },

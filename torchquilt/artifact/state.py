@@ -32,53 +32,102 @@ def random_state_kept() -> Iterator[None]:
         numpy.random.set_state(arrays)
 
 
-@contextlib.contextmanager
-def state_kept(model: Any, arguments: Any, *, parameters: bool) -> Iterator[None]:
-    """Undo what the block does to ``arguments``, and to the tensors and numbers of ``model``.
+class State:
+    """All that is in ``arguments``, and the tensors and numbers of ``model``, as they are now.
 
-    The model's other attributes stay as the block leaves them, since those are what a first call
-    sets up. Parameters are copied only if ``parameters`` says that they may be written to.
+    The model's other attributes are left out, since those are what a first call sets up.
+    Parameters are copied only if ``parameters`` says that they may be written to.
     """
-    own = list(_reachable(model))
-    given = list(_reachable(arguments, set(map(id, own))))
-    containers = [(each, each.copy()) for each in given if isinstance(each, dict | list)]
-    bindings = [
-        (each, key, value)
-        for each in own
-        if isinstance(each, dict)
-        for key, value in each.items()
-        if isinstance(value, torch.Tensor) or type(value) in (int, float)
-    ]
-    generators = [(g, g.get_state()) for g in (*own, *given) if isinstance(g, torch.Generator)]
-    tensors = [
-        (each, each.grad if each.is_leaf else None, each.detach().clone())
-        for each in (*own, *given)
-        if isinstance(each, torch.Tensor)
-        and (parameters or not isinstance(each, torch.nn.Parameter))
-    ]
-    try:
-        yield
-    finally:
-        for container, contents in containers:
-            container.clear()
-            container.update(contents) if isinstance(container, dict) else container.extend(
-                contents
-            )
-        for members, key, value in bindings:
-            members[key] = value
-        for generator, state in generators:
+
+    def __init__(self, model: Any, arguments: Any, *, parameters: bool) -> None:
+        own = list(_reachable(model))
+        given = list(_reachable(arguments, set(map(id, own))))
+        #: Everything that the two lead to, the nearest first.
+        self.objects = [*own, *given]
+        self._containers = [(each, each.copy()) for each in given if isinstance(each, dict | list)]
+        self._bindings = [
+            (each, key, value)
+            for each in own
+            if isinstance(each, dict)
+            for key, value in each.items()
+            if isinstance(value, torch.Tensor) or type(value) in (int, float)
+        ]
+        self._generators = [
+            (each, each.get_state()) for each in self.objects if isinstance(each, torch.Generator)
+        ]
+        tensors = [
+            each
+            for each in self.objects
+            if isinstance(each, torch.Tensor)
+            and (parameters or not isinstance(each, torch.nn.Parameter))
+        ]
+        self._gradients = [(each, each.grad) for each in tensors if each.is_leaf]
+        self._values = [_Values(each) for each in tensors if _has_values(each)]
+
+    def written(self) -> list[torch.Tensor]:
+        """The tensors whose values have changed."""
+        return [each.tensor for each in self._values if each.differ()]
+
+    def restore(self) -> None:
+        """Put back what has changed."""
+        for container, contents in self._containers:
+            if _ids(container) != _ids(contents):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(contents)
+        for members, key, value in self._bindings:
+            if members.get(key) is not value:
+                members[key] = value
+        for generator, state in self._generators:
             generator.set_state(state)
-        for tensor, gradient, values in tensors:
-            _put_back(tensor, gradient, values)
+        for tensor, gradient in self._gradients:
+            if tensor.is_leaf and tensor.grad is not gradient:
+                tensor.grad = gradient
+        for each in self._values:
+            if each.differ():
+                each.put_back()
 
 
-def _put_back(tensor: torch.Tensor, gradient: torch.Tensor | None, values: torch.Tensor) -> None:
-    if tensor.is_leaf and tensor.grad is not gradient:
-        tensor.grad = gradient
-    if tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested:
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            if not torch.equal(tensor, values):
-                tensor.data.copy_(values)
+@contextlib.contextmanager
+def state_kept(model: Any, arguments: Any, *, parameters: bool) -> Iterator[State]:
+    """Undo what the block does to that ``State``."""
+    state = State(model, arguments, parameters=parameters)
+    try:
+        yield state
+    finally:
+        state.restore()
+
+
+class _Values:
+    """A copy of a tensor. A weight's is kept on the host, since a GPU may have no room for it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        is_weight = type(tensor) is torch.nn.Parameter
+        self._copy = tensor.detach().to("cpu", copy=True) if is_weight else tensor.detach().clone()
+        # A subclass, such as a quantised weight, may have no way to compare its values.
+        is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        self._version = None if is_plain or tensor.is_inference() else tensor._version
+
+    def differ(self) -> bool:
+        if self._version is not None:
+            return self.tensor._version != self._version
+        return not torch.equal(self.tensor.detach(), self._copy.to(self.tensor.device))
+
+    def put_back(self) -> None:
+        with torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
+            if self.tensor.shape == self._copy.shape:
+                self.tensor.data.copy_(self._copy)
+            else:  # an observer of quantisation resizes its buffers
+                self.tensor.data = self._copy.to(self.tensor.device, copy=True)
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
+
+
+def _ids(container: dict[Any, Any] | list[Any]) -> list[int]:
+    items = [*container, *container.values()] if isinstance(container, dict) else container
+    return list(map(id, items))
 
 
 def _reachable(root: Any, outside: Container[int] = ()) -> Iterator[Any]:

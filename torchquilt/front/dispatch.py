@@ -42,6 +42,7 @@ class Dispatcher:
         #: Whether a call's guards are checked.
         self.checking = True
         self._forward: Any = None
+        self._history = tracer.backend.scope.history
         self._hook = FrameHook(tracer)
         #: The skipped functions that ``explain()`` already lists.
         self.reported: set[types.CodeType] = set()
@@ -50,6 +51,7 @@ class Dispatcher:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], model: Any = None) -> Any:
         """Call the model, or the method of it that is given as ``model``."""
         model = self.tracer.model if model is None else model
+        self._history.call += 1
         outer_hook = dynamo.set_eval_frame(None)
         try:
             local = {MODEL: model, "args": args, "kwargs": kwargs}

@@ -83,6 +83,8 @@ def class_for(cls: type, base: type) -> Any:
         "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
         "__class__": property(follow, change),
         "__getattr__": __getattr__,
+        # Python lists the members of ``__class__``, so Tab would complete none of ours.
+        "__dir__": lambda self: [*cls.__dir__(self), *SHARED_NAMES],  # type: ignore[call-arg]
     }
     for name in SHARED_NAMES:
         ours = vars(base)[name]

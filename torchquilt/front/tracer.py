@@ -129,6 +129,8 @@ class Tracer:
             log.info("%s runs as Python", where, exc_info=error)
             return None
         name = next(iter(frame.graphs.values()), where)
+        for graph in frame.graphs.values():
+            scope.history.note("trace", graph, str(changed or f"the first call of {where}"))
         if changed:
             scope.traces.append(Trace("retrace", name, str(changed)))
         if frame.broken and all(frame.broken != (t.reason, t.source) for t in scope.traces):

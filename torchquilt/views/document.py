@@ -106,16 +106,27 @@ class Facts:
 
 
 @dataclass
+class Bar:
+    """A cell with a bar behind its words, filled to ``fraction``."""
+
+    fraction: float
+    words: str
+
+    def __str__(self) -> str:
+        return self.words
+
+
+@dataclass
 class Grid:
     """A table. A column with no values is left out."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
 
-    def _cells(self, limit: int) -> list[list[str]]:
-        rows = [list(map(_plain, row)) for row in self.rows[:limit]]
-        kept = [i for i in range(len(self.columns)) if any(row[i] for row in rows)]
-        return [[row[i] for i in kept] for row in [list(map(_plain, self.columns)), *rows]]
+    def _cells(self, limit: int) -> list[list[object]]:
+        rows = self.rows[:limit]
+        kept = [i for i in range(len(self.columns)) if any(_plain(row[i]) for row in rows)]
+        return [[row[i] for i in kept] for row in [self.columns, *rows]]
 
     def _more(self, limit: int) -> Paragraph:
         left = len(self.rows) - limit
@@ -124,7 +135,7 @@ class Grid:
     def text(self) -> str:
         if not self.rows:
             return ""
-        cells = self._cells(MAX_TEXT_ROWS)
+        cells = [list(map(_plain, row)) for row in self._cells(MAX_TEXT_ROWS)]
         widths = [min(max(map(len, column)), 60) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         return "\n".join(filter(None, [*lines, self._more(MAX_TEXT_ROWS).text()]))
@@ -139,7 +150,10 @@ class Grid:
         return f'<div class="tq-scroll">{table}</div>{self._more(MAX_ROWS).html()}'
 
 
-def _cell(words: str) -> str:
+def _cell(value: object) -> str:
+    words = _plain(value)
+    if isinstance(value, Bar):
+        return f'<td class="tq-bar" style="--tq-fill:{value.fraction:.1%}">{escaped(words)}</td>'
     prose = len(words) > 28 and " " in words
     return f'<td class="tq-prose">{escaped(words)}</td>' if prose else f"<td>{escaped(words)}</td>"
 

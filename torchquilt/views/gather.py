@@ -64,7 +64,7 @@ def gather(scope: Scope, pipeline: Iterable[Transform], planned: str | None = No
                 call=each.call or None,
                 kind=each.kind,
                 where=_RESUMED.sub(r"\1", each.where),
-                reason=each.reason,
+                reason=_RESUMED.sub(r"\1 after a graph break", each.reason),
                 source=source_data(each.source),
             )
             for each in scope.history.events()

@@ -16,8 +16,14 @@ MAX_BOXES = 600
 _STATES = {"captured": "#2da44e", "pending": "#4c8dda", "plain": "#e08600"}
 _PLANNED = {"pending": "#2da44e", "plain": "#e08600"}
 _CODES = ("#8250df", "#0b7f8f", "#c2397f", "#2f62d0", "#8a6500", "#b8432f", "#4f7a1e", "#66707b")
-HOT = "#e5534b"
+_HOT = "#e5534b"
 _MARGIN = 24
+#: A file has no page to take its colours from, so it brings its own.
+PAPER = (
+    "<style>svg{color:#1f2328}@media(prefers-color-scheme:dark){svg{color:#e6edf3}"
+    '.paper{fill:#0d1117}}</style><rect class="paper" width="100%" height="100%" '
+    'rx="6" fill="#fff"/>'
+)
 
 
 def state_word(state: str, planned: bool) -> str:
@@ -46,12 +52,8 @@ class Picture:
         return f'<div class="tq-picture">{self._svg("")}</div>' if self.regions else ""
 
     def standalone(self) -> str:
-        """An SVG file. It has no page to take its colours from, so it brings its own."""
-        return self._svg(
-            "<style>svg{color:#1f2328}@media(prefers-color-scheme:dark){svg{color:#e6edf3}"
-            '.paper{fill:#0d1117}}</style><rect class="paper" width="100%" height="100%" '
-            'rx="6" fill="#fff"/>'
-        )
+        """An SVG file."""
+        return self._svg(PAPER)
 
     def _svg(self, paper: str) -> str:
         graphs, left_out = _within_limit(folded(self.regions))
@@ -182,7 +184,7 @@ def _tinted(colour: str, state: str) -> str:
 
 
 def _heated(heat: float) -> str:
-    return f'fill="{HOT}" fill-opacity="{0.04 + 0.46 * heat:.2f}" stroke="{HOT}"'
+    return f'fill="{_HOT}" fill-opacity="{0.04 + 0.46 * heat:.2f}" stroke="{_HOT}"'
 
 
 def _words(x: float, y: float, words: str, attributes: str = "") -> str:

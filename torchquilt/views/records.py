@@ -1,4 +1,4 @@
-"""A finished table: its rows as records, and its display."""
+"""Finished results: their rows as records, and their display."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -7,24 +7,28 @@ from typing import Any
 from torchquilt.views.document import Page
 
 
-class Records(ABC):
-    """Shows as a page in a notebook and in a terminal. Iterating gives its records."""
-
-    @abstractmethod
-    def to_records(self) -> list[dict[str, Any]]:
-        """A dict per row, for ``pandas.DataFrame``."""
+class Shown(ABC):
+    """Shows as a page in a notebook and in a terminal."""
 
     @abstractmethod
     def _page(self) -> Page: ...
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return iter(self.to_records())
-
-    def __len__(self) -> int:
-        return len(self.to_records())
 
     def _repr_html_(self) -> str:
         return self._page().html()
 
     def __repr__(self) -> str:
         return self._page().text()
+
+
+class Records(Shown):
+    """A table. Iterating gives its records."""
+
+    @abstractmethod
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict per row, for ``pandas.DataFrame``."""
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.to_records())
+
+    def __len__(self) -> int:
+        return len(self.to_records())

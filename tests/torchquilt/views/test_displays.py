@@ -226,3 +226,16 @@ def test_logging_is_quiet_until_asked_for(capfd):
     assert (
         "CUDAGraphRunner ran on g0.inf" in heard.getvalue() and "built g0.inf" in heard.getvalue()
     )
+
+
+def test_the_picture_of_ops_shows_what_goes_in_and_out(trained):
+    region = trained.regions["g0.fwd.r0"]
+    svg = ElementTree.fromstring(re.search("<svg.*</svg>", region._repr_html_())[0])
+
+    def boxes(*kinds):
+        found = (box for box in svg.iter(f"{SVG}g") if box.get("class")[3:] in kinds)
+        return [box.findtext(f"{SVG}title") for box in found]
+
+    assert boxes("in") == ["input_ids"]
+    assert boxes("in", "weight") == [port.name for port in region.inputs]
+    assert boxes("out") == [port.name for port in region.outputs]

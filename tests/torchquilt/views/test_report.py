@@ -1,5 +1,8 @@
+import collections
 import inspect
 import json
+import re
+import runpy
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchquilt as tq
+from tests import models
 
 
 def called(function, *inputs, transforms=None, **options):
@@ -217,3 +221,61 @@ def test_damaged_data_is_refused_or_shown_as_text(trained, data):
         return
     shown = (str(report) + report.to_html()).encode()
     assert b"\x1b" not in shown and "<script" not in report.to_html()
+
+
+def test_the_history_has_every_event_with_its_call():
+    sizes = [2, 2, 3, 3, 4, 4, 2, 2]
+    runner = tq.CUDAGraphRunner(max_captures=2)
+    with pytest.warns(tq.QuiltWarning):
+        fast = called(lambda x: x.sin(), *map(torch.ones, sizes), transforms=[runner], dynamic=True)
+        torch.func.vmap(fast)(torch.ones(2, 2))
+    history = fast.explain().history
+    assert [(row["call"], row["kind"]) for row in history][:5] == [
+        *((1, "trace"), (2, "capture"), (4, "capture"), (6, "eviction"), (6, "capture")),
+    ]
+    kinds = collections.Counter(row["kind"] for row in history)
+    assert (kinds["capture"], kinds["fallback"]) == (fast.stats.captures, fast.stats.fallbacks)
+    assert kinds["capture"] - kinds["eviction"] == len(runner.cache)
+    assert history.to_records()[-1]["call"] == 9 and "max_captures" in repr(history)
+
+
+def test_endless_fallbacks_push_nothing_else_out_of_the_history(monkeypatch):
+    monkeypatch.setattr("torchquilt.regions.history.KEPT", 3)
+    fast = called(lambda x: x.sin())
+    with pytest.warns(tq.QuiltWarning):
+        for _ in range(9):
+            torch.func.vmap(fast)(torch.ones(2, 2))
+    assert [row["call"] for row in fast.explain().history] == [1, 2, 10, 11, 12]
+    assert "10 to 12 (3 times)" in repr(fast.explain().history)
+
+
+def test_graphs_are_labelled_by_what_they_take(trained):
+    fast = called(lambda tokens: tokens.sin(), torch.ones(2), torch.ones(2, dtype=torch.float64))
+    for takes in ("tokens: float32[2]", "tokens: float64[2]"):
+        assert takes in str(fast.explain()) and f"takes {takes}" in fast.explain().to_svg()
+    assert "takes the gradient of float32[2, 8, 128]" in trained.explain().to_svg()
+
+
+def test_diffs_and_listings_use_the_models_names(tmp_path):
+    model, inputs = models.llama(3)
+    fast = tq.compile(model, [tq.MergeLinears(), tq.ShareRepeats()], dump_dir=tmp_path)
+    with torch.no_grad():
+        fast(**inputs())
+    diffs = "".join(each["diff"] for each in fast.explain().to_dict()["passes"])
+    listed = "".join(path.read_text() for path in tmp_path.rglob("graph.py"))
+    assert "self_attn.q_proj.weight" in diffs and "model_layers_2_mlp_down_proj_weight" in listed
+    assert not re.search(r"_modules_|_parameters_|\barg\d+_1", diffs + listed)
+
+
+def test_no_edit_is_advised_to_a_library(tmp_path):
+    (folder := tmp_path / "site-packages/theirs").mkdir(parents=True)
+    source = "def forward(x):\n    x = x.sin()\n    return x.cos() if x.sum() > 0 else x.tan()\n"
+    (folder / "model.py").write_text(source)
+    theirs = runpy.run_path(str(folder / "model.py"))
+    advice = only(called(theirs["forward"]).explain(), "break")["advice"]
+    assert "in theirs" in advice and "torch.where" not in advice
+
+
+def test_a_report_of_the_first_release_has_an_empty_history(trained):
+    old = {k: v for k, v in trained.explain().to_dict().items() if k not in ("graphs", "history")}
+    assert tq.Report.from_dict(old).history.to_records() == []
