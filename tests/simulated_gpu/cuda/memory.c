@@ -55,7 +55,9 @@ static cudaError_t release(void *address) {
     Block **link = link_to(address), *block = *link;
     if (block) {
         *link = block->next;
-        munmap(block->start, block->bytes);
+        /* The addresses stay taken, so that a use after free faults at once and spoils nothing. */
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+        mmap(block->start, block->bytes, PROT_NONE, flags, -1, 0);
         free(block);
     }
     pthread_mutex_unlock(&lock);
