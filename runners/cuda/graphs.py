@@ -80,7 +80,11 @@ class Graphs:
     def _begin(self) -> None:
         graph = torch.cuda.CUDAGraph()
         # In the default mode, a data loader that pins memory in its thread would spoil this.
-        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        try:
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        except RuntimeError:
+            self._recover(began=False)
+            raise
         self._is_open = True
         self.graphs.append(graph)
         self.steps.append(graph.replay)
@@ -92,15 +96,17 @@ class Graphs:
             try:
                 self.graphs[-1].capture_end()
             except RuntimeError:
-                if torch.__version__ < "2.13":
-                    self._recover()
+                self._recover(began=True)
                 raise
 
-    def _recover(self) -> None:
+    def _recover(self, began: bool) -> None:
         """Before 2.13, torch's allocator and generator go on as if the capture had not ended."""
+        if torch.__version__ >= "2.13":
+            return
         try:
-            private.end_allocate_to_pool(self._device.index, self._pool)
-            private.release_pool(self._device.index, self._pool)
+            if began:
+                private.end_allocate_to_pool(self._device.index, self._pool)
+                private.release_pool(self._device.index, self._pool)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")
             self._launch_something()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +46,9 @@ class CudaPool(PoolMemory):
 
     def _snapshot(self) -> list[dict[str, Any]]:
         if self._segments is None:
+            # torch drops a reference to each argument that it does not own, which would free it.
+            for argument in (*self.handle, False):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
             self._segments = torch.cuda.memory_snapshot(self.handle, include_traces=False)
         return self._segments
 

@@ -1,6 +1,7 @@
 """What is particular to CUDA: streams, threads, ops that wait, and captures that fail."""
 
 import gc
+import sys
 import threading
 
 import pytest
@@ -228,3 +229,17 @@ def test_a_steady_call_is_one_launch_and_no_wait():
     fast(x)
     work = {name: count - before[name] for name, count in simulated_gpu.counts().items()}
     assert (work["graph_launches"], work["syncs"], work["mallocs"]) == (1, 0, 0)
+
+
+def test_a_pool_keeps_its_id_however_often_its_size_is_read():
+    """Python never frees a number up to 256, so only a later pool can lose its id."""
+    while torch.cuda.graph_pool_handle()[1] <= 256:
+        pass
+    pool = CudaDriver().new_pool(CUDA)
+    spare = [pool.handle[1]] * 10
+    before = sys.getrefcount(spare[0])
+    for _ in range(5):
+        pool.note_change()
+        pool.reserved()
+    after = sys.getrefcount(spare[0])
+    assert after >= before
