@@ -57,7 +57,7 @@ def test_the_trainer_trains_with_our_torch_compile_backend(tmp_path):
     backend = tq.backend(["CUDAGraphRunner"])
     model.compile(backend=backend)
     assert_close(trained(model, tmp_path / "fast"), wanted)
-    assert backend.scope.stats.replays >= 8
+    assert backend.stats.replays >= 8
 
 
 def test_lora_trains_under_checkpointing_on_batches_of_any_length():

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsIndex, overload
 
 import torch
@@ -18,10 +17,10 @@ from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.dispatch import Dispatcher
 from torchquilt.front.forward import Forward
-from torchquilt.front.model_class import class_for
+from torchquilt.front.methods import checked_names
+from torchquilt.front.model_class import class_for, class_for_functions
 from torchquilt.front.tracer import Tracer
 from torchquilt.plugins import registry
-from torchquilt.regions.display import Table
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, Stats
 from torchquilt.transforms.toolkit.pipeline import Pipeline
@@ -74,13 +73,12 @@ class Compiled(torch.nn.Module):
     @property
     def regions(self) -> Mapping[str, Region]:
         """Name to region, in execution order. Read-only."""
-        scope = self._scope
-        return Table("the regions", lambda: {region.name: region for region in scope.regions()})
+        return self._quilt_dispatcher.tracer.backend.regions
 
     @property
     def stats(self) -> Stats:
         """The counters, as they are now."""
-        return copy.copy(self._scope.stats)
+        return self._quilt_dispatcher.tracer.backend.stats
 
     def explain(self) -> Report:
         """What was built and why: print it, show it in a notebook, or call ``to_dict()``."""
@@ -149,17 +147,14 @@ class Compiled(torch.nn.Module):
         return copied
 
 
-class _CompiledFunction(Compiled):
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """Bind as a function does, so that ``tq.compile`` can decorate a method."""
-        return self if instance is None else types.MethodType(self, instance)
+_CompiledFunction = class_for_functions(Compiled)
 
 
 def wrap(dispatcher: Dispatcher) -> Compiled:
     """The ``Compiled`` that runs ``dispatcher``'s model."""
     model = dispatcher.tracer.model
     is_module = isinstance(model, torch.nn.Module)
-    cls = class_for(type(model), Compiled) if is_module else _CompiledFunction
+    cls = class_for(dispatcher.tracer, Compiled) if is_module else _CompiledFunction
     return _fill(object.__new__(cls), dispatcher)
 
 
@@ -193,6 +188,7 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     dump_dir: DumpDir = None,
+    methods: Iterable[str] = (),
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 
 
@@ -204,6 +200,7 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     dump_dir: DumpDir = None,
+    methods: Iterable[str] = (),
 ) -> Compiled: ...
 
 
@@ -214,6 +211,7 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     dump_dir: DumpDir = None,
+    methods: Iterable[str] = (),
 ) -> Compiled | Callable[[Callable[..., Any]], Compiled]:
     """Compile a module or a function. Nothing is traced before the first call.
 
@@ -226,10 +224,11 @@ def compile(
         dynamic: True traces all sizes as dynamic, False none, None those that are seen to change.
         fullgraph: make a graph break an error.
         dump_dir: a folder for each graph before and after each pass.
+        methods: names of other methods that call submodules, such as ``training_step``, to compile.
     """
     if model is _NO_MODEL:
         options: Any = {"dynamic": dynamic, "fullgraph": fullgraph, "dump_dir": dump_dir}
-        return lambda model: compile(model, transforms, **options)
+        return lambda model: compile(model, transforms, methods=methods, **options)
     if isinstance(model, type):
         raise QuiltError(f"tq.compile got the class {model.__name__}. Pass {model.__name__}(...).")
     if not callable(model):
@@ -240,5 +239,7 @@ def compile(
     if dynamic is not None and not isinstance(dynamic, bool):
         raise QuiltError(f"dynamic={dynamic!r} is not understood. Use True, False or None.")
     model = model.original if isinstance(model, Compiled) else model
+    names = checked_names(model, methods, vars(Compiled))
     backend = Backend(registry.pipeline_of(transforms), observers(dump_dir))
-    return wrap(Dispatcher(Tracer(model, backend, dynamic=dynamic, fullgraph=fullgraph)))
+    tracer = Tracer(model, backend, dynamic=dynamic, fullgraph=fullgraph, methods=names)
+    return wrap(Dispatcher(tracer))

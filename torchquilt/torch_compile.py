@@ -9,18 +9,28 @@ from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.names import Names
+from torchquilt.front.tracing.frame import line_of, summary
 from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.plugins import registry
+from torchquilt.regions.scope import Trace
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.views.observers import DumpDir, observers
+from torchquilt.views.report import Report
 
 
 class TorchBackend(Backend):
-    """What ``tq.backend`` returns."""
+    """A backend for ``torch.compile``. Keep it, to see what was built.
+
+    It has ``regions``, ``stats``, ``pipeline`` and ``explain()``, as a ``Compiled`` does.
+    """
 
     def __init__(self, pipeline: Pipeline, dump_dir: DumpDir = None) -> None:
         super().__init__(pipeline, observers(dump_dir))
         self.__name__ = "torchquilt"
+
+    def explain(self) -> Report:
+        """What was built and why: print it, show it in a notebook, or call ``to_dict()``."""
+        return Report(self.scope, self.pipeline)
 
     def __call__(self, graph_module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _guard_hooks()
@@ -28,10 +38,12 @@ class TorchBackend(Backend):
         try:
             run, name = self.compile(graph_module, inputs, Names(root))
             self.scope.history.note("trace", name, "torch.compile traced it")
+            ended = getattr(graph_module, "compile_subgraph_reason", None)
+            if ended is not None and ended.graph_break:
+                why = summary(ended.reason), line_of(ended.user_stack)
+                self.scope.traces.append(Trace("break", name, *why))
             # torch.compile does not tell us when a call ends. A graph with no break may end one.
-            if not getattr(
-                getattr(graph_module, "compile_subgraph_reason", None), "graph_break", True
-            ):
+            elif ended is not None:
                 self.pipeline.check_call(self.scope)
         except QuiltError as error:
             return _raising(error)

@@ -83,7 +83,10 @@ def unpacked(
         model, script = unpickled(*model)
     if isinstance(pipeline, tuple):
         pipeline = unpickled(*pipeline)[0]
-    libraries.register(module_in(model))
+    # A module that holds its own compiled method is still empty while that is being copied.
+    if (module := module_in(model)) is not None and not vars(module):
+        return _untraced(model, pipeline, carried)
+    libraries.register(module)
     if carried["artifact"] is not None:
         try:
             dispatcher, reason = restore(
@@ -95,6 +98,10 @@ def unpacked(
             dispatcher.tracer.sealed = carried["sealed"]
             return dispatcher
         log.info("a copy of the model will be traced again: %s", reason)
+    return _untraced(model, pipeline, carried)
+
+
+def _untraced(model: Any, pipeline: Pipeline, carried: dict[str, Any]) -> Dispatcher:
     return Dispatcher(Tracer(model, Backend(pipeline, observers(None)), **carried["options"]))
 
 

@@ -1,6 +1,7 @@
 """A compile: take one of Dynamo's graphs through every stage, to a callable."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -12,8 +13,10 @@ from torchquilt.front.lowering.lowering import Lowering, autograd_settings, pair
 from torchquilt.front.lowering.unused import tie_constant_gradients
 from torchquilt.front.names import Names
 from torchquilt.plugins import registry
+from torchquilt.regions.display import Table
 from torchquilt.regions.program import Direction, Program
-from torchquilt.regions.scope import Observer, Scope
+from torchquilt.regions.region import Region
+from torchquilt.regions.scope import Observer, Scope, Stats
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
 
@@ -28,6 +31,17 @@ class Backend:
         self.scope.state["pipeline"] = pipeline
         #: How each finished graph was lowered, by its name.
         self.lowerings: dict[str, Lowering] = {}
+
+    @property
+    def regions(self) -> Mapping[str, Region]:
+        """Name to region, in execution order. Read-only."""
+        scope = self.scope
+        return Table("the regions", lambda: {region.name: region for region in scope.regions()})
+
+    @property
+    def stats(self) -> Stats:
+        """The counters, as they are now."""
+        return copy.copy(self.scope.stats)
 
     def compile(
         self, graph_module: GraphModule, inputs: Sequence[Any], names: Names

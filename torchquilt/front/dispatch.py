@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,30 +41,41 @@ class Dispatcher:
         self.signatures = Signatures(tracer, OUTERMOST)
         #: Whether a call's guards are checked.
         self.checking = True
-        self._forward: Any = None
+        #: Each compiled method has an outermost frame of its own, and so its own traces.
+        self._starts = {n: OUTERMOST.replace(co_name=n, co_qualname=n) for n in tracer.methods}
+        self._bound: dict[str, Callable[..., Any]] = {}
         self._history = tracer.backend.scope.history
         self._hook = FrameHook(tracer)
         #: The skipped functions that ``explain()`` already lists.
         self.reported: set[types.CodeType] = set()
-        dynamo.skip_code(OUTERMOST)
+        for start in (OUTERMOST, *self._starts.values()):
+            dynamo.skip_code(start)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], model: Any = None) -> Any:
+    def __call__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        model: Any = None,
+        start: types.CodeType = OUTERMOST,
+    ) -> Any:
         """Call the model, or the method of it that is given as ``model``."""
         model = self.tracer.model if model is None else model
         self._history.call += 1
         outer_hook = dynamo.set_eval_frame(None)
         try:
             local = {MODEL: model, "args": args, "kwargs": kwargs}
-            frames = self.tracer.frames.get(OUTERMOST, [])
-            frame = first_accepting(frames, local) if self.checking else None
+            frames = self.tracer.frames.get(start, [])
+            is_checked = self.checking or start is not OUTERMOST
+            frame = first_accepting(frames, local) if is_checked else None
             if frame is None:
                 if is_untraceable():
                     return self._run_eagerly(model, args, kwargs)
-                frame, local = self._match(local)
+                if start is OUTERMOST:
+                    frame, local = self._match(local)
             elif frame is not frames[0]:
                 self.tracer.try_first(frame)
             if frame is None or frame.broken:
-                return self._run_tracing(frame, local)
+                return self._run_tracing(frame, Call(start, self.globals, local))
             run = types.FunctionType(frame.code, self.globals)
             return run(model, local["args"], local["kwargs"])
         finally:
@@ -75,10 +86,16 @@ class Dispatcher:
         model = self.tracer.model
         if not isinstance(model, torch.nn.Module) or _only_runs_forward(model):
             return self(args, kwargs)
+        return self.method("forward", model.forward, args, kwargs)
+
+    def method(
+        self, name: str, bound: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Call ``bound``, which is the model's method of that name."""
         # The guards are quickest for an object that they have seen, and a bound method is new.
-        if self._forward != (forward := model.forward):
-            self._forward = forward
-        return self(args, kwargs, self._forward)
+        if self._bound.get(name) != bound:
+            self._bound[name] = bound
+        return self(args, kwargs, self._bound[name], self._starts.get(name, OUTERMOST))
 
     def __del__(self) -> None:
         self.tracer.backend.scope.close()
@@ -88,7 +105,7 @@ class Dispatcher:
         if is_untraceable():
             return None
         local = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
-        return self._match(local)[0] or self._frame_for(local)
+        return self._match(local)[0] or self._frame_for(Call(OUTERMOST, self.globals, local))
 
     def _match(self, local: Locals) -> tuple[Frame | None, Locals]:
         """For a loaded model, the signature that a call fits otherwise than to the letter."""
@@ -98,9 +115,9 @@ class Dispatcher:
         frame, local = (None, local) if self.checking else matcher.unchecked(frames, local)
         return (frame, local) if frame else matcher.in_other_spelling(frames, local)
 
-    def _frame_for(self, local: Locals) -> Frame | None:
-        with self._marked_dynamic(local["args"], local["kwargs"]):
-            return self.tracer.frame_for(Call(OUTERMOST, self.globals, local))
+    def _frame_for(self, call: Call) -> Frame | None:
+        with self._marked_dynamic(call.locals):
+            return self.tracer.frame_for(call._replace(locals=dict(call.locals)))
 
     def _run_eagerly(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
@@ -108,15 +125,15 @@ class Dispatcher:
         self.tracer.backend.scope.fall_back("the model", reason)
         return model(*args, **kwargs)
 
-    def _run_tracing(self, frame: Frame | None, local: Locals) -> Any:
+    def _run_tracing(self, frame: Frame | None, call: Call) -> Any:
         """Run a call that may need tracing, at its start or after a graph break."""
-        tracer, scope = self.tracer, self.tracer.backend.scope
+        tracer, scope, local = self.tracer, self.tracer.backend.scope, call.locals
         traces, skipped = scope.stats.traces, set(tracer.skipped)
         self.signatures.note_start(local)
         if frame is None:
-            frame = self._frame_for(dict(local))
-        run = enter if frame is None else types.FunctionType(frame.code, self.globals)
-        hooked = frame.broken if frame else OUTERMOST in tracer.skipped
+            frame = self._frame_for(call)
+        run = types.FunctionType(frame.code if frame else call.code, self.globals)
+        hooked = frame.broken if frame else call.code in tracer.skipped
         try:
             dynamo.set_eval_frame(self._hook if hooked and not tracer.fullgraph else None)
             try:
@@ -148,9 +165,10 @@ class Dispatcher:
                 scope.fall_back("the model", _NOTHING, first.source)
 
     @contextlib.contextmanager
-    def _marked_dynamic(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    def _marked_dynamic(self, local: Locals) -> Iterator[None]:
         """Mark the dimensions that passes want dynamic, and leave the tensors as they were."""
-        given = {**dict(zip(parameter_names(self.tracer.model), args, strict=False)), **kwargs}
+        by_position = zip(parameter_names(local[MODEL]), local["args"], strict=False)
+        given = {**dict(by_position), **local["kwargs"]}
         before: list[tuple[torch.Tensor, dict[str, Any]]] = []
         for name, dims in self.tracer.backend.pipeline.dynamic_dims().items():
             if isinstance(tensor := given.get(name), torch.Tensor):

@@ -1,4 +1,4 @@
-"""The class of a compiled module: ours and the model's at once, and the model's to its own code."""
+"""The class of a compiled object: for a module, ours and the model's at once."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt._compat.lock import is_compiling_here
+from torchquilt.front.methods import method_members
+from torchquilt.front.tracer import Tracer
 
 #: What a compiled module has of ours that a model might have too.
 SHARED_NAMES = (
@@ -52,14 +54,15 @@ class _SharedProperty(_SharedMethod):
         delattr(compiled._quilt_dispatcher.tracer.model, self._name)
 
 
-def class_for(cls: type, base: type) -> Any:
-    """The subclass of ``base``, which is ``Compiled``, for a model of class ``cls``."""
+def class_for(tracer: Tracer, base: type) -> Any:
+    """The subclass of ``base``, which is ``Compiled``, for ``tracer``'s module."""
+    cls = type(tracer.model)
 
     def follow(self: Any) -> type:
         """Parametrising a module gives it a new class. The two objects change together."""
         now = type(self._quilt_dispatcher.tracer.model)
         if now is not cls:
-            _set_class(self, class_for(now, base))
+            _set_class(self, class_for(self._quilt_dispatcher.tracer, base))
         # Dynamo looks members up in this class, so it must be told the true one.
         return type(self) if is_compiling_here() else now
 
@@ -73,9 +76,11 @@ def class_for(cls: type, base: type) -> Any:
     def __getattr__(self: Any, name: str) -> Any:
         if name != "_quilt_dispatcher" and type(self._quilt_dispatcher.tracer.model) is not cls:
             return getattr(self._quilt_dispatcher.tracer.model, name)
-        return cls.__getattr__(self, name)  # type: ignore[attr-defined]
+        return cls.__getattr__(self, name)
 
+    methods = method_members(tracer.model, tracer.methods)
     members: dict[str, Any] = {
+        **{name: method for name, method in methods.items() if name not in vars(base)},
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
         "__doc__": base.__doc__,
@@ -94,3 +99,32 @@ def class_for(cls: type, base: type) -> Any:
     dynamo.skip_code(is_asked_by_model.__code__)
     bases = (base,) if cls is torch.nn.Module else (base, cls)
     return types.new_class(cls.__name__, bases, exec_body=lambda space: space.update(members))
+
+
+def class_for_functions(base: type) -> Any:
+    """The class of every compiled function. It has all that ``base`` has, but is not its subclass.
+
+    A module files a module away as a child, where a method of the same name would hide it, and
+    ``model.forward = tq.compile(model.forward)`` would do nothing. So a compiled function is a
+    ``base`` to everyone except the module whose method it replaces.
+    """
+
+    def apparent_class(self: Any) -> type:
+        asker = sys._getframe(1)
+        if asker.f_code is torch.nn.Module.__setattr__.__code__:
+            given = asker.f_locals
+            if given["value"] is self and hasattr(type(given["self"]), given["name"]):
+                return type(self)
+        # Dynamo must be told the true class. Module's own code needs this one, for super().
+        is_modules = asker.f_globals is vars(torch.nn.modules.module)
+        return type(self) if not is_modules and is_compiling_here() else base
+
+    def bind(self: Any, instance: Any, owner: type | None = None) -> Any:
+        """As a function does, so that ``tq.compile`` can decorate a method."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    members = {**vars(torch.nn.Module), **vars(base)}
+    slots = (*members["__slots__"], "__dict__", "__weakref__")
+    members = {name: member for name, member in members.items() if name not in slots}
+    own = {"__slots__": slots, "__class__": property(apparent_class), "__get__": bind}
+    return type("CompiledFunction", (), members | own)

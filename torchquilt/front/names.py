@@ -50,6 +50,7 @@ class Names:
     @classmethod
     def of_call(cls, model: Any, local: Mapping[str, Any]) -> Names:
         """The names in one frame of ``model``: the outermost, or one after a graph break."""
+        model = local[MODEL] if inspect.ismethod(local.get(MODEL)) else model
         is_module = isinstance(model, torch.nn.Module)
         if MODEL not in local:
             paths = (

@@ -5,7 +5,7 @@ import inspect
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,12 +46,20 @@ class Tracer:
     """Keeps one compiled model's traced frames. It shares none with torch or another model."""
 
     def __init__(
-        self, model: Any, backend: Backend, *, dynamic: bool | None, fullgraph: bool
+        self,
+        model: Any,
+        backend: Backend,
+        *,
+        dynamic: bool | None,
+        fullgraph: bool,
+        methods: Sequence[str] = (),
     ) -> None:
         self.model = model
         self.backend = backend
         self.dynamic = dynamic
         self.fullgraph = fullgraph
+        #: The methods that are compiled besides ``forward``.
+        self.methods = list(methods)
         #: The versions of each function. Code objects compare by content.
         self.frames: dict[types.CodeType, list[Frame]] = {}
         #: The functions that run as Python.
@@ -63,13 +71,16 @@ class Tracer:
         self._sizes_seen: Any = None
         #: What the latest trace did that may give another result than eager's.
         self._doubts: dict[str, None] = {}
-        backend.scope.parameters = tuple(parameter_names(model, keywords=True))
+        callables = [model, *(getattr(model, name) for name in methods)]
+        names = (name for each in callables for name in parameter_names(each, keywords=True))
+        backend.scope.parameters = tuple(dict.fromkeys(names))
         backend.scope.on_close(self._uninstall)
 
     @property
     def options(self) -> dict[str, Any]:
         """What a copy of this model is made with."""
-        return {"dynamic": self.dynamic, "fullgraph": self.fullgraph}
+        methods = {"methods": self.methods} if self.methods else {}
+        return {"dynamic": self.dynamic, "fullgraph": self.fullgraph, **methods}
 
     def find(self, code: types.CodeType, local: Locals) -> Frame | None:
         """The version of ``code`` that accepts these locals."""
@@ -206,7 +217,8 @@ class Tracer:
     def _where(self, call: Call) -> str:
         if MODEL not in call.locals:
             return call.code.co_qualname
-        return str(getattr(self.model, "__qualname__", type(self.model).__name__))
+        called = call.locals[MODEL]
+        return str(getattr(called, "__qualname__", type(called).__name__))
 
     def _uninstall(self) -> None:
         for frame in (frame for frames in self.frames.values() for frame in frames):
