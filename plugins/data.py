@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import math
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from torchquilt.errors import ArtifactError, QuiltError
 from torchquilt.plugins import registry
+from torchquilt.plugins.codec import JsonDecoder, JsonEncoder
 from torchquilt.plugins.events import offers
 from torchquilt.transforms.toolkit.kernel import Kernel
 from torchquilt.transforms.toolkit.naming import code_of, name_of, named
@@ -38,10 +38,10 @@ def to_data(transform: Transform) -> dict[str, Any]:
     ]
     options = {}
     for key, value in options_of(transform).items():
-        missing: list[str] = []
-        options[key] = _encode(value, missing)
+        encode = _OptionEncoder()
+        options[key] = encode(value)
         within = "" if isinstance(transform, Pipeline) else f"{transform.name}'s option {key}: "
-        unnamed += [within + each for each in missing]
+        unnamed += [within + each for each in encode.unnamed]
     stage = getattr(transform, "stage", None)
     return {
         "name": str(transform.name),
@@ -62,8 +62,8 @@ def from_data(data: Mapping[str, Any]) -> Transform:
             f"name: {'; '.join(data['unnamed'])}. Define them at the top level of a module."
         )
     try:
-        cls = _class(data)
-        return cls.from_options({key: _decode(value) for key, value in data["options"].items()})
+        cls, decode = _class(data), _OptionDecoder()
+        return cls.from_options({key: decode(value) for key, value in data["options"].items()})
     except ArtifactError:
         raise
     except (ImportError, AttributeError, TypeError, QuiltError) as error:
@@ -87,71 +87,63 @@ def _class(data: Mapping[str, Any]) -> type[Transform]:
     return found
 
 
-def _encode(value: Any, unnamed: list[str]) -> Any:
-    encode = functools.partial(_encode, unnamed=unnamed)
+class _OptionEncoder(JsonEncoder):
+    """Stores no code: only names, and calls of plain types. ``unnamed`` lists what has neither."""
 
-    def call(function: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {"call": encode(function), "args": encode(list(args)), "kwargs": encode(kwargs)}
+    def __init__(self) -> None:
+        self.unnamed: list[str] = []
 
-    match value:
-        case enum.Enum():
-            return call(type(value), value.value)
-        case float() if not math.isfinite(value):
-            return call(float, str(value))
-        case None | bool() | int() | float() | str():
-            return value
-        case list():
-            return list(map(encode, value))
-        case tuple() if hasattr(value, "_fields"):
-            return call(type(value), *value)
-        case tuple():
-            return call(tuple, list(value))
-        case set() | frozenset():
-            return call(type(value), sorted(value, key=repr))
-        case range():
-            return call(range, value.start, value.stop, value.step)
-        case Mapping():
-            return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-        case Transform():
-            data = to_data(value)
-            unnamed += data["unnamed"]
-            return {"transform": data}
-        case torch.device():
-            return call(torch.device, str(value))
-        case pathlib.Path():
-            return call(pathlib.Path, str(value))
-        case functools.partial():
-            return call(functools.partial, value.func, *value.args, **value.keywords)
-        case Kernel():
-            return call(Kernel, value.function, value.like, value.backward)
-    if name := name_of(value):
-        return {"name": name}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [field.name for field in dataclasses.fields(value) if field.init]
-        return call(type(value), **{field: getattr(value, field) for field in fields})
-    unnamed.append(code_of(value)[:80])
-    return {"unnamed": unnamed[-1]}
+    def other(self, value: Any) -> Any:
+        match value:
+            case enum.Enum():
+                return self._call(type(value), value.value)
+            case tuple() if hasattr(value, "_fields"):
+                return self._call(type(value), *value)
+            case int() | str():
+                return value
+            case set() | frozenset():
+                return self._call(type(value), sorted(value, key=repr))
+            case float() | list() | tuple() | Mapping():
+                plain: Any = next((c for c in (float, list, tuple) if isinstance(value, c)), dict)
+                return self(plain(value))
+            case Transform():
+                data = to_data(value)
+                self.unnamed += data["unnamed"]
+                return {"transform": data}
+            case pathlib.Path():
+                return self._call(pathlib.Path, str(value))
+            case functools.partial():
+                return self._call(functools.partial, value.func, *value.args, **value.keywords)
+            case Kernel():
+                return self._call(Kernel, value.function, value.like, value.backward)
+        if name := name_of(value):
+            return {"name": name}
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = [field.name for field in dataclasses.fields(value) if field.init]
+            return self._call(type(value), **{field: getattr(value, field) for field in fields})
+        self.unnamed.append(code_of(value)[:80])
+        return {"unnamed": self.unnamed[-1]}
+
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {"call": self(function), "args": self(list(args)), "kwargs": self(kwargs)}
 
 
-def _decode(data: Any) -> Any:
-    match data:
-        case list():
-            return list(map(_decode, data))
-        case {"dict": pairs}:
-            return {_decode(key): _decode(value) for key, value in pairs}
-        case {"transform": transform}:
-            return from_data(transform)
-        case {"name": name}:
-            return named(name)
-        case {"call": function, "args": args, "kwargs": kwargs}:
-            if not _is_plain_type(cls := _decode(function)):
-                raise ArtifactError(f"A pass's options may not call {code_of(cls)}.")
-            return cls(*_decode(args), **_decode(kwargs))
-    return data
+class _OptionDecoder(JsonDecoder):
+    def other(self, data: dict[str, Any]) -> Any:
+        match data:
+            case {"transform": transform}:
+                return from_data(transform)
+            case {"name": name}:
+                return named(name)
+            case {"call": function, "args": args, "kwargs": kwargs}:
+                if not _is_plain_type(cls := self(function)):
+                    raise ArtifactError(f"A pass's options may not call {code_of(cls)}.")
+                return cls(*self(args), **self(kwargs))
+        raise ArtifactError(f"A pass's options hold {data!r:.80}, which is not understood.")
 
 
 def _is_plain_type(cls: Any) -> bool:
-    """Whether ``_encode`` ever asks for ``cls`` to be called."""
+    """Whether any release stores an option as a call of ``cls``."""
     known = (float, tuple, set, frozenset, range, torch.device, pathlib.Path, functools.partial)
     return isinstance(cls, type) and (
         issubclass(cls, (*known, Kernel, enum.Enum)) or dataclasses.is_dataclass(cls)

@@ -232,7 +232,7 @@ class Recorder:
                 return f"{ports[i].name} comes from another capture than before"
             return "a static input has another layout at the same address"
         if self._last_key is None:
-            return "the first capture of this region"
+            return reasons.FIRST
         if self._last_key == key:
             return "its last capture was evicted, or dropped with the capture that fed it"
         return self._replayer.keys.change(self._last_key, key)

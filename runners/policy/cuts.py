@@ -9,6 +9,7 @@ from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import source_of
+from torchquilt.runners.policy.reasons import NO_LAUNCH
 from torchquilt.runners.policy.verdicts import Verdicts, launches
 
 #: The key of ``region.data`` that holds a region's verdict.
@@ -76,8 +77,7 @@ def runs(regions: Sequence[Region]) -> list[list[Region]]:
     for run in found:
         if not any(map(has_work, run)):
             for region in run:
-                reason = "it only takes views or computes sizes, which launches nothing"
-                region.data[VERDICT] = _plain(reason, _first_line(region))
+                region.data[VERDICT] = _plain(NO_LAUNCH, _first_line(region))
     return [run for run in found if any(map(has_work, run))]
 
 

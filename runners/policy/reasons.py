@@ -9,6 +9,8 @@ CHANGING = (
     "its shapes or numbers keep changing, so it captures only those that keep coming back; "
     "tq.Buckets or a static cache makes them repeat"
 )
+FIRST = "the first capture of this region"
+NO_LAUNCH = "it only takes views or computes sizes, which launches nothing"
 KEPT = "the caller kept a result that it had been lent, so such results are now copied"
 GRADIENTS_KEPT = "gradients stay in use for longer than before, so they now have other memory"
 IN_THE_WAY = "something that is still in use lies in its memory"

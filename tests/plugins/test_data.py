@@ -68,6 +68,7 @@ def test_every_built_in_comes_back_from_json_and_from_pickle():
     [
         {(1, 2): [torch.float16, torch.device("cpu"), torch.channels_last], "name": "call"},
         (float("inf"), frozenset({1, 2}), range(3), tq.Stage.WRAP, Anything(1), torch.Tensor.add),
+        [torch.Size([2]), slice(1, None), 1j, {3}],
     ],
 )
 def test_options_keep_their_types(value):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import math
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,24 +16,16 @@ from torchquilt.artifact.script import MAIN, is_script
 from torchquilt.artifact.weights import Tensors, is_plain
 from torchquilt.errors import ArtifactError
 from torchquilt.guards.guard import Identity, TensorKind
+from torchquilt.plugins.codec import JsonDecoder, JsonEncoder
 from torchquilt.transforms.toolkit.naming import name_of, named
-
-_COLLECTIONS: dict[str, Any] = {
-    "tuple": tuple,
-    "size": torch.Size,
-    "set": set,
-    "frozenset": frozenset,
-}
-_RECORDS: dict[str, Any] = {"slice": slice, "range": range, "tensor_kind": TensorKind}
-_TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _RECORDS).items()}
 
 
 class Unstorable(ArtifactError):
     """A value has no form in the file. Whoever catches this says where the value was."""
 
 
-class Encoder:
-    """Makes JSON values. A value that JSON lacks is an object with one key, which is its tag."""
+class Encoder(JsonEncoder):
+    """Adds nodes, tensors and what guards expect. Anything else goes by name, or as a pickle."""
 
     def __init__(self, script: types.ModuleType) -> None:
         self.tensors, self.script = Tensors(), script
@@ -42,24 +33,12 @@ class Encoder:
         self.named: dict[str, Any] = {}
         self._names: dict[int, str | None] = {}
 
-    def __call__(self, value: Any) -> Any:
+    def other(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
-            return value
         if kind is Node:
             return {"node": value.name}
-        if kind in (list, torch.fx.immutable_collections.immutable_list):
-            return list(map(self, value))
-        if kind in (dict, torch.fx.immutable_collections.immutable_dict):
-            return {"dict": [[self(key), self(item)] for key, item in value.items()]}
-        if kind in (slice, range):
-            return {_TAGS[kind]: self([value.start, value.stop, value.step])}
-        if kind in _TAGS:
-            return {
-                _TAGS[kind]: self(sorted(value, key=repr) if "set" in _TAGS[kind] else [*value])
-            }
-        if kind in (float, complex, torch.device):
-            return {kind.__name__: str(value)}
+        if kind is TensorKind:
+            return {"tensor_kind": self([*value])}
         if kind is Identity:
             return {"identity": repr(value)}
         if is_plain(value):
@@ -88,7 +67,7 @@ class Encoder:
         return self._names[id(value)]
 
 
-class Decoder:
+class Decoder(JsonDecoder):
     """Undoes ``Encoder``. ``script`` stands for the ``__main__`` of the process that saved."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], script: types.ModuleType) -> None:
@@ -97,19 +76,15 @@ class Decoder:
         self.nodes: dict[str, Node] = {}
         self._named: dict[str, Any] = {}
 
-    def __call__(self, data: Any) -> Any:
-        if type(data) is not dict:
-            return list(map(self, data)) if type(data) is list else data
+    def other(self, data: dict[str, Any]) -> Any:
         [(tag, body)] = data.items()
         match tag:
             case "node":
                 return self.nodes[body]
             case "name":
                 return self._named.get(body) or self._find(body)
-            case "dict":
-                return {self(key): self(item) for key, item in body}
-            case "float" | "complex" | "device":
-                return {"float": float, "complex": complex, "device": torch.device}[tag](body)
+            case "tensor_kind":
+                return TensorKind(*self(body))
             case "identity" if is_script(body.removeprefix("module ")):
                 return Identity(self.script, f"module {MAIN}")
             case "identity":
@@ -118,7 +93,7 @@ class Decoder:
                 return self.tensors[body]
             case "pickle":
                 return self.unpickled(body)
-        return _RECORDS[tag](*self(body)) if tag in _RECORDS else _COLLECTIONS[tag](self(body))
+        raise ArtifactError(f"It holds a value of the unknown kind {tag!r:.80}.")
 
     def unpickled(self, text: str, shared: Callable[[Any], Any] | None = None) -> Any:
         """What ``Encoder.pickled`` was given."""

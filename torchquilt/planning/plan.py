@@ -56,7 +56,7 @@ def plan(
         raise
     except Exception as error:
         line = _line_of(error)
-        if "cuda" in f"{error} {line and line.code}".lower():
+        if _is_about_cuda(error, line):
             raise QuiltError(
                 f"tq.plan cannot follow code that names the CUDA device itself ({line}). "
                 "Take the device from a tensor there: device=x.device."
@@ -68,6 +68,12 @@ def plan(
         scope.traces = [trace for trace in scope.traces if trace.kind != "block refused"]
         scope.traces.append(Trace("cpu stand-in", "the model", why, line))
     return Report(scope, passes, planned="cuda")
+
+
+def _is_about_cuda(error: Exception, line: SourceLine | None) -> bool:
+    """Whether ``torch.cuda`` raised ``error``, or the user's line names that device."""
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return torch.cuda.__file__ in files or (line is not None and "cuda" in line.code.lower())
 
 
 def _trace(call: Any, passes: list[Transform], dynamic: bool | None, device: str) -> Scope:

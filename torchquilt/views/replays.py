@@ -10,6 +10,7 @@ from torchquilt.runners.capture import Capture
 from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.runners.policy.cuts import VERDICT
 from torchquilt.runners.policy.plan import OutputMode
+from torchquilt.runners.policy.reasons import FIRST, NO_LAUNCH
 from torchquilt.runners.replay import RegionReplayer
 from torchquilt.views.schema import CaptureData, PortData, State, StepData
 
@@ -75,7 +76,7 @@ class Replays:
             return Standing("plain", refusal) if refusal else Standing("pending")
         line = next((line for line in region.source if str(line) == verdict["source"]), None)
         reason = str(verdict["reason"])
-        return Standing("plain", reason, "launches nothing" not in reason, line)
+        return Standing("plain", reason, reason != NO_LAUNCH, line)
 
     def step_data(self, step: Region) -> StepData:
         """A run of regions: what its capture copies, or before it has one, what it will."""
@@ -98,7 +99,7 @@ class Replays:
 
 def capture_data(capture: Capture) -> CaptureData:
     """``capture`` as data. A region's first capture needs no reason."""
-    reasons = [] if capture.reason.startswith("the first capture") else [capture.reason]
+    reasons = [] if capture.reason == FIRST else [capture.reason]
     reasons += [f"{op} waits for the device, and runs between graphs" for op in capture.waiting_ops]
     return CaptureData(
         step=capture.region.name,
