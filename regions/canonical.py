@@ -6,6 +6,7 @@ import functools
 import hashlib
 import types
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,18 +89,29 @@ def canonical(value: Any, within: tuple[int, ...] = ()) -> str:
     return _opaque(value)
 
 
-def node_lines(owner: torch.nn.Module, nodes: list[Node], inputs: list[Node]) -> list[str]:
-    """One line per input and node, with every name replaced by a position."""
+def node_lines(
+    owner: torch.nn.Module, nodes: list[Node], inputs: list[Node], sized: Callable[[str], str] = str
+) -> list[str]:
+    """One line per input and node, with every name replaced by a position.
+
+    ``sized`` rewrites each piece of text that may name a dynamic size, and no other.
+    """
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return _Position(sized(str(value)))
+        return number[value] if isinstance(value, Node) else value
+
     number = {node: _Position(f"%{i}") for i, node in enumerate([*inputs, *nodes])}
-    lines = [f"{number[node]} = input {value_text(node.meta.get('val'))}" for node in inputs]
+    lines = [f"{number[node]} = input {sized(value_text(node.meta.get('val')))}" for node in inputs]
     for node in nodes:
         if node.op in ("get_attr", "call_module"):
             target = canonical(functools.reduce(getattr, str(node.target).split("."), owner))
         elif node.op == "placeholder":
-            target = value_text(node.meta.get("val"))
+            target = sized(value_text(node.meta.get("val")))
         else:
             target = canonical(node.target)
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), number.__getitem__)
+        args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), argument)
         given = [*map(canonical, args), *(f"{k}={canonical(v)}" for k, v in sorted(kwargs.items()))]
         lines.append(f"{number[node]} = {target}({', '.join(given)})")
     return lines

@@ -100,17 +100,15 @@ class Region(Displayed):
     def structure(self) -> tuple[str, ...]:
         """Its ops, constants, shapes, strides and dtypes, a line per node and with no names."""
         inputs = _nodes(self.inputs)
-        lines = node_lines(self._owner, list(self.nodes), inputs)
+        names: dict[str, str] = {}
+
+        def sized(text: str) -> str:
+            return _SYMBOL.sub(lambda found: names.setdefault(found[0], f"${len(names)}"), text)
+
+        lines = node_lines(self._owner, list(self.nodes), inputs, sized if self.is_dynamic else str)
         position = {node: i for i, node in enumerate([*inputs, *self.nodes])}
         returned = (f"%{position[n]} {value_text(n.meta.get('val'))}" for n in _nodes(self.outputs))
-        lines.append(f"return {', '.join(returned)}")
-        if not self.is_dynamic:
-            return tuple(lines)
-        names: dict[str, str] = {}
-        return tuple(
-            _SYMBOL.sub(lambda found: names.setdefault(found[0], f"${len(names)}"), line)
-            for line in lines
-        )
+        return *lines, f"return {sized(', '.join(returned))}"
 
     @cached_property
     def fingerprint(self) -> str:
