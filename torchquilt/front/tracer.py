@@ -153,12 +153,20 @@ class Tracer:
         return frame
 
     def _trace(self, call: Call) -> Frame:
+        names = Names.of_call(self.model, call.locals)
+        blocks = BlockTracer(self.backend.pipeline, names)
+        try:
+            return self._trace_with(blocks, call, names)
+        except Exception as error:
+            if not blocks.retreat(error):
+                raise
+        return self._trace_with(blocks, call, names)
+
+    def _trace_with(self, blocks: BlockTracer, call: Call, names: Names) -> Frame:
         stamps.library.prepare()
         self._doubts.clear()
         if self._sizes_seen is None:
             self._sizes_seen = collections.defaultdict(dynamo.pgo.CodeState)
-        names = Names.of_call(self.model, call.locals)
-        blocks = BlockTracer(self.backend.pipeline, names)
         graphs: dict[str, str] = {}
         tensor_methods: set[str] = set()
 

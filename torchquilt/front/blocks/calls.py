@@ -1,6 +1,7 @@
 """While Dynamo traces a model, stand one op in for each call of a repeated block."""
 
 import contextlib
+import math
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,23 +10,18 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.front.blocks.op import Layout, Modes, Site
-from torchquilt.front.blocks.trace import (
-    NAMES,
-    Argument,
-    Refused,
-    Result,
-    TracedBlock,
-    is_static_tensor,
-    moved_source,
-    trace_block,
-)
+from torchquilt.errors import QuiltError
+from torchquilt.front.blocks.arguments import Argument, Arguments, is_static_tensor, traced_value
+from torchquilt.front.blocks.op import Modes, Site
+from torchquilt.front.blocks.refusal import Refused
+from torchquilt.front.blocks.trace import Match, TracedBlock, moved_source, trace_block
 from torchquilt.front.blocks.writes import writes_of
 from torchquilt.front.names import Names
+from torchquilt.front.tracing.frame import summary
 from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import Guard
-from torchquilt.guards.paths import LOCALS, Values
-from torchquilt.regions.scope import Trace
+from torchquilt.guards.paths import LOCALS
+from torchquilt.regions.scope import Trace, log
 from torchquilt.transforms.share_repeats import ShareRepeats
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 
@@ -44,7 +40,10 @@ class BlockTracer:
         self._kinds: dict[int, Any] = {}
         self._counts: Counter[Any] = Counter()
         self._variants: dict[Any, list[tuple[str, TracedBlock]]] = defaultdict(list)
-        self._refusals: dict[Any, str] = {}
+        #: For each kind that is traced in place, the number of the call from which on it is.
+        self._refused_from: dict[Any, int] = {}
+        self._calls = 0
+        self._first_path = ""
         self._notes: dict[Trace, None] = {}
         self._busy = False
         self._output: Any = None
@@ -66,6 +65,17 @@ class BlockTracer:
         ):
             yield
 
+    def retreat(self, error: Exception) -> bool:
+        """After a failed trace: share nothing more. False if sharing had no part in the trace."""
+        cause = getattr(error, "inner_exception", error)
+        is_models = isinstance(error, dynamo.exc.Unsupported | dynamo.exc.SkipFrame)
+        if not (self._sharing and self._first_path) or is_models or isinstance(cause, QuiltError):
+            return False
+        log.info("the trace with shared blocks failed", exc_info=error)
+        reason = f"traced call by call: with shared blocks the trace failed ({summary(cause)})"
+        self._sharing, self._notes = [], {Trace("block refused", self._first_path, reason): None}
+        return True
+
     def outcome(self, output: Any) -> tuple[list[Guard], dict[str, Any], list[types.CodeType]]:
         """What the blocks add to the finished trace: guards, their root objects, traced code."""
         self._follow(output)
@@ -86,23 +96,30 @@ class BlockTracer:
         return [*once, *self._notes]
 
     def _follow(self, output: Any) -> None:
-        """Dynamo starts over at a graph break. Traced blocks stay valid; their calls do not."""
+        """Dynamo starts over at a graph break. Traced blocks stay valid; their calls do not.
+
+        It insists on meeting the same instructions again, so each call is decided as before.
+        """
         if output is not self._output:
-            self._output, self._uses, self._guards = output, {}, []
+            self._output, self._uses, self._guards, self._calls = output, {}, [], 0
 
     def _stand_in(self, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         module, output = variable.value, tx.output
         if variable.source is None or output.current_tracer is not output.root_tracer:
             return None
         kind = self._repeated_kind(module)
-        if kind is None or kind in self._refusals:
+        if kind is None:
             return None
         self._follow(output)
+        self._calls += 1
+        if self._calls >= self._refused_from.get(kind, math.inf):
+            return None
         path = self._names(variable.source.name)
+        self._first_path = self._first_path or path or "the model"
         try:
-            return self._call(variable, tx, kind, path, (tuple(args), dict(kwargs)))
+            return self._call(variable, tx, kind, path, Arguments(args, kwargs))
         except Refused as refusal:
-            self._refusals[kind] = str(refusal)
+            self._refused_from[kind] = self._calls
             self._notes[Trace("block refused", path, f"traced call by call: {refusal}")] = None
             return None
 
@@ -131,7 +148,7 @@ class BlockTracer:
             return None
         return cls, tuple(weight.shape for weight in weights)
 
-    def _call(self, variable: Any, tx: Any, kind: Any, path: str, given: Any) -> Any:
+    def _call(self, variable: Any, tx: Any, kind: Any, path: str, given: Arguments) -> Any:
         if (
             dynamo.mode_stack_state.stack
             or tx.symbolic_torch_function_state.mode_stack
@@ -139,108 +156,66 @@ class BlockTracer:
             or dynamo.graph_inputs.has_user_objects()
         ):
             raise Refused("it runs under a mode, a stream or a torch.func transform")
-        tensors: list[Any] = []
-        call = _abstract(given, tensors)
-        layouts = [Layout.of(_traced_value(tensor)) for tensor in tensors]
         try:
             place = Extraction(tx.output).path(variable.source)
         except Foreign:
             raise Refused("no guard can reach it") from None
-        traced, values = self._variant(variable.value, kind, path, call, layouts)
-        _check_unchanged(tx.output, values)
+        traced, match = self._variant(variable.value, kind, path, given)
+        _check_unchanged(tx.output, match)
+        given.check_lack(tx, traced.missed)
         inputs = [
-            tensors[each.index]
+            given.tensors[each.index]
             if isinstance(each, Argument)
-            else _build(tx, values[each[0]], moved_source(each[1], variable.source))
+            else _build(tx, match.guarded[each[0]], moved_source(each[1], variable.source))
             for each in traced.inputs
         ]
-        if not all(is_static_tensor(_traced_value(each)) for each in inputs):
+        if not all(is_static_tensor(traced_value(each)) for each in inputs):
             raise Refused("the size of a weight or a buffer is dynamic")
         self._uses.setdefault(traced, []).append(path)
         self._guards += traced.guards_at(place)
         source, module = variable.get_nn_module_stack_source(), variable.value
         with dynamo.record_module_call(str(id(module)), source, tx, module):
             proxies = tuple(each.as_proxy() for each in inputs)
-            node = tx.output.create_proxy("call_function", Site(traced.block), proxies, {})
+            node = tx.output.create_proxy("call_function", site := Site(traced.block), proxies, {})
             results = dynamo.wrap_fx_proxy(tx, node).items
-        return _concrete(traced.returned, results, tensors)
+        site.versions = [(fake, fake._version) for fake in map(traced_value, [*inputs, *results])]
+        return given.results(traced.returned, results)
 
     def _variant(
-        self, module: torch.nn.Module, kind: Any, path: str, call: Any, layouts: list[Layout]
-    ) -> tuple[TracedBlock, Values]:
+        self, module: torch.nn.Module, kind: Any, path: str, given: Arguments
+    ) -> tuple[TracedBlock, Match]:
         """The trace that is valid for this call of ``module``, made now if there is none."""
-        key, variants = repr((call, layouts, Modes.now())), self._variants[kind]
+        key, variants = repr((given.key(), Modes.now())), self._variants[kind]
         why = "its arguments differ in value, layout or need of a gradient"
         for traced in (traced for traced_key, traced in variants if traced_key == key):
-            values = traced.values(module)
-            difference = traced.difference(values)
-            if difference is None:
-                return traced, values
-            why = f"its {NAMES(difference.what)} is {difference.got}, not {difference.expected}"
+            match = traced.match(module)
+            if match.difference is None:
+                return traced, match
+            why = f"its {match.difference}"
         if len(variants) >= MAX_VARIANTS:
             raise Refused(why)
         if variants:
             self._notes[Trace("block refused", path, f"traced apart from its likes: {why}")] = None
         self._busy = True
         try:
-            traced = trace_block(module, call, layouts)
+            traced = trace_block(module, given)
         finally:
             self._busy = False
         variants.append((key, traced))
-        values = traced.values(module)
-        if difference := traced.difference(values):
-            raise Refused(f"its {NAMES(difference.what)} changes each time that it is read")
-        return traced, values
+        match = traced.match(module)
+        if match.difference is not None:
+            raise Refused(f"it changes each time that it is read: its {match.difference}")
+        return traced, match
 
 
 def _build(tx: Any, value: Any, source: Any) -> Any:
     return dynamo.variables.VariableTracker.build(tx, value, source).realize()
 
 
-def _traced_value(variable: Any) -> Any:
-    return variable.as_proxy().node.meta["example_value"]
-
-
-def _abstract(value: Any, tensors: list[Any]) -> Any:
-    """Dynamo's variables as plain values, with an ``Argument`` for each distinct tensor."""
-    kinds = dynamo.variables
-    if type(value) in (tuple, list):
-        return type(value)(_abstract(item, tensors) for item in value)
-    if type(value) is dict:
-        return {key: _abstract(item, tensors) for key, item in value.items()}
-    value = value.realize()
-    if type(value) is kinds.TensorVariable and is_static_tensor(_traced_value(value)):
-        known = [i for i, each in enumerate(tensors) if _traced_value(each) is _traced_value(value)]
-        tensors += [] if known else [value]
-        return Argument(known[0] if known else len(tensors) - 1)
-    if type(value) is kinds.ConstantVariable:
-        return value.as_python_constant()
-    if type(value) in (kinds.TupleVariable, kinds.ListVariable):
-        return _abstract(value.python_type()(value.items), tensors)
-    if type(value) is kinds.ConstDictVariable and value.python_type() is dict:
-        value.install_dict_keys_match_guard()
-        return {_abstract(k.vt, tensors): _abstract(v, tensors) for k, v in value.items.items()}
-    if isinstance(value, kinds.TensorVariable | kinds.SymNodeVariable):
-        raise Refused("an argument has a dynamic size, or is not a plain dense tensor")
-    raise Refused(f"it is given a {value.python_type_name()}, which it may change")
-
-
-def _concrete(value: Any, results: list[Any], tensors: list[Any]) -> Any:
-    """What the block returns, as Dynamo's variables."""
-    kinds = dynamo.variables
-    if isinstance(value, Result | Argument):
-        return (results if isinstance(value, Result) else tensors)[value.index]
-    if type(value) not in (tuple, list):
-        return kinds.ConstantVariable.create(value)
-    items = [_concrete(item, results, tensors) for item in value]
-    kind = kinds.TupleVariable if type(value) is tuple else kinds.ListVariable
-    return kind(items, mutation_type=dynamo.side_effects.ValueMutationNew())
-
-
-def _check_unchanged(output: Any, values: Values) -> None:
+def _check_unchanged(output: Any, match: Match) -> None:
     """The block was matched against real objects, which lack the writes traced so far."""
     changed = writes_of(output).changed
-    read = {id(value) for value in values.values()} if changed else set()
+    read = set(map(id, [*match.guarded.values(), *match.compared])) if changed else set()
     for key, variable in changed.items():
         if key in read or isinstance(variable, dynamo.variables.NewGlobalVariable):
             raise Refused("it may read an attribute or a global that the model has just set")

@@ -6,24 +6,30 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd
+from torchquilt.front.blocks.gradients import leave_out_unused, overwrites_saved
 from torchquilt.front.blocks.op import Block, Site, op, site_of
 from torchquilt.front.lowering.partition import split_joint
 from torchquilt.front.lowering.unused import tie_constant_gradients
 from torchquilt.regions.effects import memory_of, written_by
-from torchquilt.regions.program import Program
+from torchquilt.regions.program import Program, results_of
+from torchquilt.regions.scope import Trace
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 _STACKS = ("nn_module_stack", "fwd_nn_module_stack")
+_IMPURE = "it does more than make fresh tensors"
+#: The name in the outer graph of each attribute of a block's graph.
+_Attributes = dict[tuple[GraphModule, str], str]
 
 
 def lower_blocks(traced: Program, pipeline: Pipeline) -> None:
     """Give every block that ``traced`` calls its REWRITE passes and its ATen graphs."""
-    blocks: dict[Block, None] = {}
-    for node in traced.graph_module.graph.nodes:
-        if isinstance(node.target, Site):
-            node.target.stack = node.meta.get("nn_module_stack", {})
-            blocks[node.target.block] = None
-    for index, block in enumerate(blocks):
+    graph_module = traced.graph_module
+    calls = {
+        node: node.target for node in graph_module.graph.nodes if isinstance(node.target, Site)
+    }
+    for node, site in calls.items():
+        site.stack = node.meta.get("nn_module_stack", {})
+    for index, block in enumerate(dict.fromkeys(site.block for site in calls.values())):
         if not block.rewritten:
             program = Program(
                 f"{traced.name}.block{index}", "traced", block.graph_module, traced.scope
@@ -32,7 +38,22 @@ def lower_blocks(traced: Program, pipeline: Pipeline) -> None:
                 program = pipeline.apply(program)
             traced.scope.blocks[program.name] = program
             block.graph_module, block.rewritten = program.graph_module, True
+    leave_out_unused(graph_module.graph)
+    for block in dict.fromkeys(site.block for site in calls.values()):
         _differentiate(block)
+    in_place = [n for n, site in calls.items() if not site.block.opaque or overwrites_saved(site)]
+    attributes: _Attributes = {}
+    for node in in_place:
+        site = calls[node]
+        inner = site.block.graph_module
+        copies = _copy_in(graph_module, node, site, inner, node.args, attributes)
+        _replace(node, [copies[result] for result in results_of(inner.graph) if result])
+    if in_place:
+        graph_module.recompile()
+        site = calls[in_place[0]]
+        why = "the caller writes to its input or result" if site.block.opaque else _IMPURE
+        path = next(reversed(site.stack.values()), ("",))[0]
+        traced.scope.traces.append(Trace("block refused", path, f"autograd sees each call: {why}"))
 
 
 def _differentiate(block: Block) -> None:
@@ -86,33 +107,43 @@ def _is_pure(block: Block) -> bool:
 
 def inline_blocks(graph_module: GraphModule) -> None:
     """Replace each of the op's nodes by the graph that it stands for."""
-    graph = graph_module.graph
-    attributes: dict[tuple[GraphModule, str], str] = {}
-    for call in graph.find_nodes(op="call_function", target=op()):
+    attributes: _Attributes = {}
+    for call in graph_module.graph.find_nodes(op="call_function", target=op()):
         site, backward = site_of(call), bool(call.args[2])
         inner = site.block.backward if backward else site.block.forward
         assert inner is not None
-        given: Any = call.args[0]
-        copies = dict(zip(inner.graph.find_nodes(op="placeholder"), given, strict=True))
-        stacks: dict[tuple[str, ...], dict[str, Any]] = {}
-        with graph.inserting_before(call):
-            for node in inner.graph.nodes:
-                if node.op in ("placeholder", "output"):
-                    continue
-                target = node.target
-                if node.op == "get_attr":
-                    target = attributes.setdefault((inner, target), f"_block{len(attributes)}")
-                    setattr(graph_module, target, getattr(inner, node.target))
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-                name = node.name.rstrip("0123456789_")
-                copies[node] = graph.create_node(node.op, target, args, kwargs, name)
-                copies[node].meta.update(node.meta)
-                _place(copies[node], site, backward, stacks)
-        made = site.block.made(backward)
-        for item in list(call.users):
-            item.replace_all_uses_with(copies[made[item.args[1]]])
-            graph.erase_node(item)
-        graph.erase_node(call)
+        copies = _copy_in(graph_module, call, site, inner, call.args[0], attributes)
+        _replace(call, [copies[node] for node in site.block.made(backward)])
+
+
+def _copy_in(
+    owner: GraphModule, call: Node, site: Site, inner: GraphModule, given: Any, names: _Attributes
+) -> dict[Node, Node]:
+    """Put the nodes of ``inner`` before ``call``, and return the copy of each."""
+    copies = dict(zip(inner.graph.find_nodes(op="placeholder"), given, strict=True))
+    stacks: dict[tuple[str, ...], dict[str, Any]] = {}
+    with owner.graph.inserting_before(call):
+        for node in inner.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            target = node.target
+            if node.op in ("get_attr", "call_module"):
+                target = names.setdefault((inner, target), f"_block{len(names)}")
+                setattr(owner, target, getattr(inner, node.target))
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            name = node.name.rstrip("0123456789_")
+            copies[node] = owner.graph.create_node(node.op, target, args, kwargs, name)
+            copies[node].meta.update(node.meta)
+            _place(copies[node], site, inner is site.block.backward, stacks)
+    return copies
+
+
+def _replace(call: Node, results: list[Node]) -> None:
+    for item in list(call.users):
+        index: Any = item.args[1]
+        item.replace_all_uses_with(results[index])
+        call.graph.erase_node(item)
+    call.graph.erase_node(call)
 
 
 def _place(node: Node, site: Site, backward: bool, stacks: dict[Any, dict[str, Any]]) -> None:

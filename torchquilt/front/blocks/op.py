@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchquilt._compat import core
+from torchquilt.front.blocks.refusal import Refused
 from torchquilt.regions.program import results_of
 
 
@@ -41,10 +43,11 @@ class Layout(NamedTuple):
 
 
 class Modes(NamedTuple):
-    """Grad mode and autocast, as they are where a block is called."""
+    """Grad mode, autocast and the choice of attention kernels, where a block is called."""
 
     grad: bool
     autocast: tuple[tuple[str, bool, torch.dtype], ...]
+    attention: tuple[SDPBackend, ...]
 
     @classmethod
     def now(cls) -> Modes:
@@ -53,7 +56,14 @@ class Modes(NamedTuple):
             (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in ("cpu", "cuda")
         )
-        return cls(torch.is_grad_enabled(), autocast)
+        flags = torch.backends.cuda
+        kernels = {
+            SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
+            SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
+            SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
+            SDPBackend.MATH: flags.math_sdp_enabled(),
+        }
+        return cls(torch.is_grad_enabled(), autocast, tuple(k for k, on in kernels.items() if on))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -63,6 +73,8 @@ class Modes(NamedTuple):
             for wanted, present in zip(self.autocast, self.now().autocast, strict=True):
                 if wanted != present:
                     stack.enter_context(torch.autocast(wanted[0], wanted[2], enabled=wanted[1]))
+            if self.attention != self.now().attention:
+                stack.enter_context(sdpa_kernel(list(self.attention)))
             yield
 
 
@@ -103,6 +115,10 @@ class Site:
     block: Block
     #: The modules around the call, the block itself last.
     stack: dict[str, Any] = field(default_factory=dict)
+    #: The results that the caller takes no gradient through, and that ``block`` so has none for.
+    unused: frozenset[int] = frozenset()
+    #: Dynamo's fake inputs and results, each with its version at the call.
+    versions: Sequence[tuple[torch.Tensor, int]] = ()
     number: int = field(default_factory=lambda: next(_numbers))
 
     def __post_init__(self) -> None:
@@ -164,31 +180,22 @@ class _Call(torch.autograd.Function):
         ctx.site = site
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results[len(layouts) :])
-        ctx.mark_non_differentiable(
-            *(out for out, layout in zip(outputs, layouts, strict=True) if not layout.requires_grad)
-        )
+        plain = (i for i, layout in enumerate(layouts) if not layout.requires_grad)
+        ctx.mark_non_differentiable(*(outputs[i] for i in plain if i not in site.unused))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         block, saved = ctx.site.block, ctx.saved_tensors
-        given = tuple(g for g, out in zip(given, block.outputs, strict=True) if out.requires_grad)
+        if all(tangent is None for tangent in given):
+            return (None,) * (1 + len(block.inputs))
+        if [g is not None for g in given] != [layout.requires_grad for layout in block.outputs]:
+            raise Refused("it is not clear beforehand which results of a block get a gradient")
         wanted = block.backward.graph.find_nodes(op="placeholder")[len(saved) :]
-        pairs = list(zip(wanted, given, strict=True))
+        pairs = zip(wanted, (tangent for tangent in given if tangent is not None), strict=True)
         tangents = [_laid_out(tangent, Layout.of(node.meta["val"])) for node, tangent in pairs]
-        gradients = _run(ctx.site, [*saved, *tangents], backward=True)
-        # A weight that feeds only unused outputs gets no gradient in eager, not a zero one.
-        reached = {node for node, tangent in pairs if tangent is not None}
-        if len(reached) == len(pairs):
-            return None, *gradients
-        for node in block.backward.graph.nodes:
-            if not reached.isdisjoint(node.all_input_nodes):
-                reached.add(node)
-        results = zip(block.results(backward=True), gradients, strict=True)
-        return None, *(gradient if node in reached else None for node, gradient in results)
+        return None, *_run(ctx.site, [*saved, *tangents], backward=True)
 
 
-def _laid_out(tangent: torch.Tensor | None, layout: Layout) -> torch.Tensor:
-    if tangent is None:
-        return layout.empty().zero_()
+def _laid_out(tangent: torch.Tensor, layout: Layout) -> torch.Tensor:
     return tangent if tangent.stride() == layout.strides else layout.empty().copy_(tangent)

@@ -1,25 +1,35 @@
-"""Trace one block on its own, and prove from its guards that another block would trace alike."""
+"""Trace one block on its own, and note what it takes for another call to reuse the trace."""
 
 import dataclasses
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from torchquilt._compat import core, dynamo
+from torchquilt._compat import dynamo
+from torchquilt.front.blocks.arguments import (
+    Argument,
+    Arguments,
+    Result,
+    check_questions,
+    returned_by,
+)
+from torchquilt.front.blocks.effects import check_python_effects, checked_outputs
 from torchquilt.front.blocks.op import Block, Layout, Modes
-from torchquilt.front.blocks.writes import CONSTANTS, Writes, writes_of
+from torchquilt.front.blocks.reads import BLOCK, Reads
+from torchquilt.front.blocks.refusal import Refused
+from torchquilt.front.blocks.uses import Uses
+from torchquilt.front.blocks.writes import Writes, writes_of
 from torchquilt.front.names import Names
 from torchquilt.front.tracing.frame import Call, run_dynamo, summary
-from torchquilt.guards.check import Failure, first_failure
+from torchquilt.guards.check import first_failure
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.paths import LOCALS, Path, Values
 from torchquilt.regions.program import results_of
 
-BLOCK: Path = (LOCALS, "{0}['block']")
 NAMES = Names({"L['block']": ""})
 _STATIC = {
     "assume_static_by_default": True,
@@ -28,26 +38,16 @@ _STATIC = {
 }
 
 
-class Refused(Exception):
-    """Why a block takes the general path."""
-
-
-@dataclass(frozen=True)
-class Argument:
-    """The n-th tensor among a call's arguments."""
-
-    index: int
-
-
-@dataclass(frozen=True)
-class Result:
-    """The n-th result of a block's graph."""
-
-    index: int
-
-
 def _call_block(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return block(*args, **kwargs)
+
+
+class Match(NamedTuple):
+    """How a block differs from a traced one, if it does, and the objects that were looked at."""
+
+    difference: str | None
+    guarded: Values
+    compared: list[Any]
 
 
 @dataclass(eq=False)
@@ -58,19 +58,25 @@ class TracedBlock:
     #: Guards on the block and on globals. The arguments are matched before these are asked.
     guards: Sequence[Guard]
     objects: dict[str, Any]
+    reads: Reads
+    #: Attributes that the trace looked for on its tensor arguments, and did not find.
+    missed: set[str]
     #: For each of the graph's inputs: an ``Argument``, or a weight's path and Dynamo source.
     inputs: Sequence[Argument | tuple[Path, Any]]
     #: What the block returns, with a ``Result`` or an ``Argument`` for each tensor.
     returned: Any
     traced_code: Sequence[types.CodeType]
 
-    def values(self, module: torch.nn.Module) -> Values:
-        """The values at the guards' paths, for ``module``."""
-        return Values({LOCALS: {"block": module}, "objects": self.objects})
-
-    def difference(self, values: Values) -> Failure | None:
-        """The first thing that the trace read and that differs in this block."""
-        return first_failure(self.guards, values)
+    def match(self, module: torch.nn.Module) -> Match:
+        """Whether ``module`` would trace alike."""
+        values = Values({LOCALS: {"block": module}, "objects": self.objects})
+        compared: list[Any] = []
+        if failure := first_failure(self.guards, values):
+            difference = f"{NAMES(failure.what)} is {failure.got}, not {failure.expected}"
+            if failure.expected.startswith("it to "):
+                difference = f"{NAMES(failure.what)} was expected {failure.expected[3:]}"
+            return Match(difference, values, compared)
+        return Match(self.reads.difference(module, compared), values, compared)
 
     def guards_at(self, place: Path) -> list[Guard]:
         """The guards, for the block at ``place`` in the outer frame."""
@@ -85,47 +91,71 @@ class TracedBlock:
         ]
 
 
-def trace_block(module: torch.nn.Module, call: Any, layouts: Sequence[Layout]) -> TracedBlock:
-    """Trace ``module`` on ``call``, its ``(args, kwargs)`` with an ``Argument`` per tensor."""
-    tensors = [layout.empty().requires_grad_(layout.requires_grad) for layout in layouts]
-    args, kwargs = core.pytree.tree_map_only(Argument, lambda a: tensors[a.index], call)
+def trace_block(module: torch.nn.Module, arguments: Arguments) -> TracedBlock:
+    """Trace ``module`` on stand-ins for ``arguments``."""
+    tensors, (args, kwargs) = arguments.stand_ins()
     local = {"block": module, "args": args, "kwargs": kwargs}
     space: dict[str, Any] = {"__name__": __name__, "__builtins__": __builtins__}
-    graphs: list[tuple[torch.fx.GraphModule, list[Any], Writes]] = []
-
-    def keep(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        # Dynamo has forgotten the side effects by the time that it returns.
-        output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-        graphs.append((graph_module, inputs, writes_of(output)))
-        count = len(results_of(graph_module.graph))
-        return lambda *_: tuple(map(Result, range(count)))
-
-    try:
-        with dynamo.config.patch(_STATIC), dynamo.tracing(None):
-            traced = run_dynamo(Call(_call_block.__code__, space, local), keep, whole=True)
-    except dynamo.exc.TorchDynamoException as error:
-        raise Refused(f"it does not trace as one graph: {summary(error)}") from error
+    uses = Uses()
+    traced, found = _run(Call(_call_block.__code__, space, local), uses)
     output = traced.tracer_output.output_graph
-    if not graphs:
-        raise Refused("it computes nothing")
-    graph_module, inputs, writes = graphs[-1]
-    if writes.changed or output.random_calls or dynamo.graph_inputs.has_user_objects():
-        raise Refused("it changes Python state, such as an attribute, a list or a stream")
     extraction = Extraction(output)
-    guards = _guards_of(extraction, writes)
+    guards = _guards_of(extraction, found.writes)
     index = {id(tensor): Argument(i) for i, tensor in enumerate(tensors)}
+    graph_module, inputs = found.graph_module, found.inputs
     sources = [n._dynamo_source for n in graph_module.graph.find_nodes(op="placeholder")]
     given = [
         index.get(id(value)) or _weight(extraction, source, value)
         for source, value in zip(sources, inputs, strict=True)
     ]
-    block = Block(graph_module, list(map(Layout.of, inputs)), _outputs(graph_module), Modes.now())
+    outputs = checked_outputs(graph_module)
+    block = Block(graph_module, list(map(Layout.of, inputs)), outputs, Modes.now())
+    reads = Reads(module, uses, found.instances, extraction, graph_module)
     NAMES.label(graph_module, inputs)
     # With no side effects and a stand-in for the graph, the bytecode only builds the result.
-    returned = types.FunctionType(traced.bytecode, space)(module, args, kwargs)
-    returned = _plain(returned, index)
+    build = types.FunctionType(traced.bytecode, space)
+    returned = returned_by(build(module, args, kwargs), build(module, args, kwargs), index)
     code = list(output.tracing_context.traced_code)
-    return TracedBlock(block, guards, extraction.objects, given, returned, code)
+    return TracedBlock(
+        block, guards, extraction.objects, reads, found.missed, given, returned, code
+    )
+
+
+class _Found(NamedTuple):
+    graph_module: torch.fx.GraphModule
+    inputs: list[Any]
+    writes: Writes
+    missed: set[str]
+    instances: list[Any]
+
+
+def _run(call: Call, uses: Uses) -> tuple[Any, _Found]:
+    """Dynamo's output, and what Dynamo has forgotten by the time that it returns."""
+    found: list[_Found | Refused] = []
+
+    def keep(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        writes, kind = writes_of(output), dynamo.variables.UserDefinedObjectVariable
+        tracked = output.side_effects.id_to_variable.values()
+        instances = [each.value for each in tracked if issubclass(type(each), kind)]
+        try:
+            check_python_effects(output, writes, uses)
+            found.append(_Found(graph_module, inputs, writes, check_questions(uses), instances))
+        except Refused as refusal:  # Dynamo would report it as a failure of its backend
+            found.append(refusal)
+        count = len(results_of(graph_module.graph))
+        return lambda *_: tuple(map(Result, range(count)))
+
+    try:
+        with dynamo.config.patch(_STATIC), dynamo.tracing(None), uses.noted():
+            traced = run_dynamo(call, keep, whole=True)
+    except dynamo.exc.TorchDynamoException as error:
+        raise Refused(f"it does not trace as one graph: {summary(error)}") from error
+    if not found:
+        raise Refused("it computes nothing")
+    if isinstance(found[-1], Refused):
+        raise found[-1]
+    return traced, found[-1]
 
 
 def moved_source(source: Any, block: Any) -> Any:
@@ -162,39 +192,3 @@ def _weight(extraction: Extraction, source: Any, value: Any) -> tuple[Path, Any]
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
         raise Refused(f"its {NAMES(source.name)} is not a plain dense tensor")
     return path, source
-
-
-def _outputs(graph_module: torch.fx.GraphModule) -> list[Layout]:
-    graph = graph_module.graph
-    given = [node.meta["example_value"] for node in graph.find_nodes(op="placeholder")]
-    values = [node.meta["example_value"] for node in results_of(graph)]
-    if not all(is_static_tensor(value) for value in values):
-        raise Refused("the size of a result depends on data")
-    memory = [value.untyped_storage()._cdata for value in values]
-    if len({*memory} - {value.untyped_storage()._cdata for value in given}) < len(values):
-        raise Refused("it returns a view of an input, or of another result")
-    if any(value._version for value in given):
-        raise Refused("it changes an argument or a buffer in place")
-    switches = [n for n in graph.nodes if getattr(n.target, "__name__", "") == "_set_grad_enabled"]
-    if switches and switches[-1].args[0] != torch.is_grad_enabled():
-        raise Refused("it leaves grad mode changed")
-    return list(map(Layout.of, values))
-
-
-def is_static_tensor(value: Any) -> bool:
-    """Whether ``value`` is a traced dense tensor, all of whose sizes are known."""
-    return (
-        type(value) is core.FakeTensor
-        and value.layout is torch.strided
-        and not (value._has_symbolic_sizes_strides or value.is_conj() or value.is_neg())
-    )
-
-
-def _plain(value: Any, index: dict[int, Argument]) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_plain(item, index) for item in value)
-    if isinstance(value, Result) or type(value) in CONSTANTS:
-        return value
-    if id(value) in index:
-        return index[id(value)]
-    raise Refused(f"it returns a {type(value).__name__}, not tensors in tuples or lists")

@@ -224,3 +224,53 @@ def test_blocks_are_traced_once_in_any_mode_and_right_when_sizes_change(mode):
     assert "traced once for 5 calls" in notes(fast, "block")[0]
     assert "dynamic size" in notes(fast, "block refused")[0]
     assert (fast.stats.traces, fast.stats.replays, fast.stats.fallbacks) == (2, 3, 0)
+
+
+@dataclass
+class Settings:
+    gain: float
+
+
+@pytest.mark.parametrize("gains", [[1.0] * 5, [1.0, 1.0, 1.0, 2.0, 1.0], [1.0, 2.0, 3.0, 4.0, 5.0]])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_float_in_an_object_may_differ_and_change(gains, dynamic):
+    def body(self, x):
+        return nn.functional.leaky_relu(self.fc(x), self.settings.gain) * self.settings.gain
+
+    model = Tower([Block(body, settings=Settings(gain)) for gain in gains])
+    fast, x = tq.compile(model, [tq.ShareRepeats()], dynamic=dynamic), torch.randn(3, 4)
+    with torch.no_grad():
+        for step in range(3):
+            assert_close(fast(x), model(x))
+            for block in model.blocks[step::2]:
+                block.settings.gain /= 2
+    assert fast.stats.traces >= 1
+    assert fast.stats.fallbacks == 0
+
+
+def test_when_sharing_fails_the_model_is_traced_without_it(monkeypatch):
+    def fail(*_):
+        raise KeyError("an accident")
+
+    monkeypatch.setattr("torchquilt.front.blocks.inline._differentiate", fail)
+    fast = trained_like_eager(tower(residual))
+    assert (fast.stats.traces, fast.stats.fallbacks) == (1, 0)
+    assert "with shared blocks the trace failed ('an accident')" in str(fast.explain())
+
+
+@torch.library.custom_op("torchquilt_tests::quantize", mutates_args=())
+def quantize(x: torch.Tensor, kind: str) -> torch.Tensor:
+    return x.round().clamp(*{"u8": (0, 255), "s8": (-128, 127)}[kind])
+
+
+quantize.register_fake(lambda x, kind: torch.empty_like(x))
+
+
+def test_text_that_looks_like_a_dynamic_size_keeps_two_regions_apart():
+    kinds = ["u8", "u8", "s8", "s8"]
+    model = Tower([Block(lambda self, x: quantize(self.fc(x), self.kind), kind=k) for k in kinds])
+    fast = tq.compile(model, [tq.ShareRepeats()], dynamic=True)
+    with torch.no_grad():
+        fast(torch.randn(5, 4))
+    prints = [region.fingerprint for region in fast.regions.values()]
+    assert prints[0] == prints[1] != prints[2] == prints[3]

@@ -1,0 +1,327 @@
+"""A grammar of stacks of blocks, of which one differs, and a check of each against eager.
+
+A stack is Python source, so that a failure can be read and run by itself.
+"""
+
+import linecache
+import random
+import sys
+import types
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch.testing import assert_close
+
+import torchquilt as tq
+
+#: What most blocks hold, what the odd one holds, and an expression of that value `v` and of `h`.
+VALUES = {
+    "method": ("torch.Tensor.relu", "torch.Tensor.tanh", "v(h)"),
+    "function": ("torch.sin", "torch.cos", "v(h)"),
+    "op": ("torch.ops.aten.sin", "torch.ops.aten.cos", "v(h)"),
+    "operator": ("operator.add", "operator.mul", "v(h, 3)"),
+    "dispatcher": ("F.max_pool1d", "F.adaptive_max_pool1d", "h + v(h, 4).mean()"),
+    "closure": ("times(1.0)", "times(2.0)", "v(h)"),
+    "opaque closure": ("allow_in_graph(times(1.0))", "allow_in_graph(times(2.0))", "v(h)"),
+    "partial": ("partial(F.elu, alpha=1.0)", "partial(F.elu, alpha=3.0)", "v(h)"),
+    "checkpoint": ("checkpoint", "lambda f, x, **_: f(x) * 2", "v(F.elu, h, use_reentrant=False)"),
+    "bound method": ("Gain(1.0).apply", "Gain(2.0).apply", "v(h)"),
+    "object": ("Gain(1.0)", "Gain(2.0)", "v.apply(h)"),
+    "object with a method": ("Gain(torch.Tensor.sin)", "Gain(torch.Tensor.cos)", "v.k(h)"),
+    "class": ("Gain", "Loss", "v(2.0).apply(h)"),
+    "module": ("nn.ReLU()", "nn.Tanh()", "v(h)"),
+    "hook order": ("hooked(False)", "hooked(True)", "v(h)"),
+    "float": ("1.0", "2.0", "h * v"),
+    "signed zero": ("0.0", "-0.0", "h * math.copysign(1, v)"),
+    "type": ("1", "True", "h * 2 if isinstance(v, bool) else h"),
+    "None": ("None", "2.0", "h if v is None else h * 2"),
+    "text": ("'none'", "'tanh'", "F.gelu(h * 3, approximate=v) * len(v.strip('n'))"),
+    "enum": ("Mode.A", "Mode.B", "h if v is Mode.A else h * 2"),
+    "dtype": ("torch.float32", "torch.int32", "h + (h * 3).to(v)"),
+    "slice": ("slice(0, 1)", "slice(1, 2)", "h + h[:, v]"),
+    "set": ("{1, 2}", "{1, 3}", "h if 2 in v else h * 2"),
+    "key order": ("dict(a=1, b=2)", "dict(b=2, a=1)", "h * next(iter(v.values()))"),
+    "sentinel": ("FIRST", "SECOND", "h if v is FIRST else h * 2"),
+    "sentinel in": ("FIRST", "SECOND", "h if v in (FIRST, None) else h * 2"),
+    "sentinel as key": ("FIRST", "SECOND", "h * TABLE[v]"),
+    "global object": ("GAIN", "Gain(1.0)", "h if v is GAIN else h * 2"),
+    "two modules": ("[nn.ReLU(), nn.ReLU()]", "[nn.ReLU()] * 2", "h * 2 if v[0] is v[1] else h"),
+    "two tensors": ("[ones(4), ones(4)]", "[ones(4)] * 2", "h * 2 if v[0] is v[1] else h"),
+    "tensor": ("ones(4)", "ones(4) * 2", "h * v"),
+    "global tensor": ("ONES", "ones(4) * 2", "h * v * ONES"),
+    "global's tensor": ("HOLDER", "Gain(ones(4) * 2)", "h * v.k * HOLDER.k"),
+    "tensor's attribute": ("ones(4)", "tagged(ones(4))", "h * v * getattr(v, 'tag', 1.0)"),
+    "parameter": ("ones(4)", "nn.Parameter(ones(4), False)", "h * v * len(type(v).__name__)"),
+    "absent": ("ABSENT", "2.0", "h * v"),
+    "present": ("2.0", "ABSENT", "h * v"),
+}
+#: Where a block keeps `value`, how it takes it away again, and the ways to read it.
+HOLDERS = {
+    "attribute": (
+        "self.f = value",
+        "del self.f",
+        [
+            *("self.f", "getattr(self, 'f')", "getattr(self, 'fg'[:1])", "self.by_property"),
+            *("operator.attrgetter('f')(self)", "self.__dict__['f']", "vars(self).get('f', 1.0)"),
+            *("getattr(self, 'f', 1.0)", "self.f if hasattr(self, 'f') else 1.0"),
+            "self.f if 'f' in self.__dict__ else 1.0",
+        ],
+    ),
+    "child": ("self.fc.f = value", "del self.fc.f", ["self.fc.f", "next(self.children()).f"]),
+    "object": (
+        "self.o = Gain(value)",
+        "del self.o.k",
+        ["self.o.k", "self.o.get()", "vars(self.o)['k']", "copy.copy(self.o).k"],
+    ),
+    "slots": ("self.o = Slots(value)", "del self.o.k", ["self.o.k"]),
+    "namespace": ("self.o = SimpleNamespace(k=value)", "del self.o.k", ["self.o.k"]),
+    "dict": (
+        "self.d = {'j': 1.0, 'k': value}",
+        "del self.d['k']",
+        ["self.d['k']", "self.d.get('k', 1.0)", "[*self.d.values()][-1]", "dict(**self.d)['k']"],
+    ),
+    "list": (
+        "self.l = [1.0, value]",
+        "del self.l[1]",
+        ["self.l[1]", "self.l[-1]", "[each for each in self.l][-1]", "next(reversed(self.l))"],
+    ),
+    "named tuple": ("self.t = Pair(1.0, value)", "self.t = ()", ["self.t.k", "self.t[1]"]),
+    "closure": ("self.c = lambda: value", "self.c = lambda: 1.0", ["self.c()"]),
+    "default": ("self.c = lambda k=value: k", "self.c = lambda k=1.0: k", ["self.c()"]),
+    "shared table": ("SHARED[index] = value", "del SHARED[index]", ["SHARED[self.index]"]),
+}
+#: What a block does besides computing. `x` is its input and `h` its result so far.
+EFFECTS = {
+    "hook on the input": "x.requires_grad and x.register_hook(reverse)",
+    "hook on a weight": "h.requires_grad and self.fc.weight.register_hook(reverse)",
+    "hook on a result": "h.requires_grad and h.register_hook(reverse)",
+    "own list": "self.log.append(h.detach().sum())",
+    "global list": "LOG.append(self.index)",
+    "attribute": "self.last = h.detach()",
+    "child's attribute": "self.fc.last = h.detach()",
+    "attribute of a result": "h.tag = 2.0",
+    "buffer": "self.count.add_(1)",
+    "buffer's row": "self.count[0] = h.detach().sum()",
+    "argument": "extra.detach().mul_(0.5) if not extra.requires_grad else None",
+    "argument's list": "notes.append(2.0)",
+    "draw": "h = F.dropout(h, 0.5)",
+    "unused draw": "torch.rand(2)",
+    "no_grad": "with torch.no_grad(): h = h + self.fc(h)\n        h = h + x",
+}
+#: What each call is given as `extra`, and what the block asks of it.
+ARGUMENTS = {
+    "attribute": ("self.tagged if odd else self.plain", "getattr(extra, 'tag', 1.0)"),
+    "parameter": ("self.frozen if odd else self.plain", "1 + isinstance(extra, nn.Parameter)"),
+    "leaf": ("self.weight if odd else self.weight * 1", "1 + extra.is_leaf"),
+    "gradient": ("self.with_grad if odd else self.weight", "1 + (extra.grad is None)"),
+    "own buffer": ("block.count if odd else self.plain", "1 + (extra is self.count)"),
+    "first's buffer": ("self.blocks[0].count", "1 + (extra is self.count)"),
+    "global": ("ONES if odd else self.plain", "1 + (extra is ONES)"),
+    "the input": ("x if odd else x * 1", "1 + (extra is x)"),
+    "offset": ("self.long[4:] if odd else self.long[:4]", "1 + extra.storage_offset()"),
+    "strides": ("self.long[::2] if odd else self.long[:4]", "1 + extra.is_contiguous()"),
+    "size": ("self.long if odd else self.plain", "len(extra)"),
+    "dtype": ("self.plain.int() if odd else self.plain", "1 + extra.is_floating_point()"),
+}
+#: What a block returns, and what the caller does with that `out`.
+RESULTS = {
+    "plain": ("h", "x = x + out"),
+    "added in place": ("h * (x + 1).sin()", "x += out"),
+    "changed": ("h", "x = x + out.mul_(2)"),
+    "attribute": ("h, self.index", "x = x + out[0] * out[1]"),
+    "own list": ("h, self.log", "x = x + out[0]; out[1].append(x.detach().sum())"),
+    "one list twice": ("(pair := [h]), pair", "out[0].append(x); x = sum(out[1])"),
+    "one tensor twice": ("h, h", "x = x + out[0] * (1 + (out[0] is out[1]))"),
+    "input": ("h, x", "x = out[0] + x * (1 + (out[1] is x))"),
+    "view of a result": ("h, h[:1]", "out[1].mul_(2); x = x + out[0]"),
+    "view of the input": ("h, x[:1]", "x = out[0] + x + out[1]"),
+    "weight": ("h, self.fc.bias", "x = x + out[0] * out[1]"),
+    "steep and unused": ("h, (h - h).abs().sqrt()", "x = x + out[0]"),
+    "steep and detached": ("h, (h - h).abs().sqrt()", "x = x + out[0] + out[1].detach()"),
+    "used once": ("h, self.other(x)", "x = x + out[0] + (out[1] if odd else 0)"),
+    "dict": ("{'h': h}", "x = x + out['h']"),
+}
+
+SOURCE = """
+import copy, enum, math, operator
+from collections import namedtuple
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import nn, ones
+from torch.compiler import allow_in_graph
+from torch.utils.checkpoint import checkpoint
+
+FIRST, SECOND, ABSENT, ONES = object(), object(), object(), ones(4)
+TABLE, SHARED, LOG = {{FIRST: 1.0, SECOND: 2.0}}, {{}}, []
+Pair, Mode = namedtuple("Pair", "j k"), enum.Enum("Mode", "A B")
+
+class Gain:
+    def __init__(self, k): self.k = k
+    def get(self): return self.k
+    def apply(self, h): return h * self.k
+
+class Loss(Gain):
+    def apply(self, h): return h / self.k
+
+class Slots:
+    __slots__ = ("k",)
+    def __init__(self, k): self.k = k
+
+GAIN, HOLDER = Gain(1.0), Gain(ones(4))
+
+def times(k): return lambda h: h * k
+def reverse(gradient): return -gradient
+
+def tagged(tensor):
+    tensor.tag = 2.0
+    return tensor
+
+def hooked(prepend):
+    module = nn.Identity()
+    module.register_forward_hook(lambda module, args, out: out + 1)
+    module.register_forward_hook(lambda module, args, out: out * 2, prepend=prepend)
+    return module
+
+class Block(nn.Module):
+    def __init__(self, index, value):
+        super().__init__()
+        self.fc, self.other, self.index, self.log = nn.Linear(4, 4), nn.Linear(4, 4), index, []
+        self.register_buffer("count", torch.zeros(4))
+        {store}
+        if value is ABSENT:
+            {remove}
+
+    @property
+    def by_property(self): return self.f
+
+    def forward(self, x, extra, notes):
+        h = self.fc(x + 1).sin()
+        try:
+            v = {read}
+        except (AttributeError, LookupError):
+            v = None if {is_none} else 1.0
+        h = ({use}) * ({question}) * 0.5
+        {effect}
+        return {returned}
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.weight = nn.Linear(4, 4), nn.Parameter(ones(4))
+        self.frozen = nn.Parameter(ones(4), False)
+        self.plain, self.tagged = ones(4), tagged(ones(4))
+        self.long, self.with_grad = torch.arange(8.0), ones(4, requires_grad=True)
+        self.with_grad.grad = ones(4)
+        values = [({odd}) if index == {odd_one} else ({usual}) for index in range(4)]
+        self.blocks = nn.ModuleList(Block(*each) for each in enumerate(values))
+
+    def forward(self, x):
+        x, notes = self.first(x), [1.0]
+        for index, block in enumerate(self.blocks):
+            odd = index == {odd_one}
+            out = block(x, {extra}, notes)
+            x = x * getattr(out, "tag", 1.0) * len(notes)
+            {caller}
+        return x
+"""
+
+
+@dataclass(frozen=True)
+class Stack:
+    value: str = "tensor"
+    holder: str = "attribute"
+    reading: int = 0
+    effect: str | None = None
+    argument: str | None = None
+    result: str = "plain"
+    odd_one: int = 3
+    training: bool = False
+
+    @classmethod
+    def drawn(cls, seed):
+        """Mostly one hazard at a time: a block that is refused for one hides the others."""
+        rng = random.Random(seed)
+        chosen = {"odd_one": rng.randrange(4), "training": rng.random() < 0.5}
+        tables = {"value": VALUES, "effect": EFFECTS, "argument": ARGUMENTS, "result": RESULTS}
+        for name in rng.choices(list(tables), [6, 1, 1, 1], k=rng.choice([1, 1, 2, 3])):
+            chosen[name] = rng.choice(list(tables[name]))
+        if "value" in chosen:
+            holder = chosen["holder"] = rng.choice(["attribute", *HOLDERS])
+            chosen["reading"] = rng.randrange(len(HOLDERS[holder][2]))
+        return cls(**chosen)
+
+    def source(self):
+        chosen = {
+            "usual odd use": VALUES[self.value],
+            "store remove readings": HOLDERS[self.holder],
+            "extra question": ARGUMENTS.get(self.argument, ("self.plain", "extra")),
+            "returned caller": RESULTS[self.result],
+        }
+        parts = {
+            name: text
+            for names, texts in chosen.items()
+            for name, text in zip(names.split(), texts, strict=True)
+        }
+        return SOURCE.format(
+            **parts,
+            read=parts["readings"][self.reading],
+            effect=EFFECTS.get(self.effect, "pass"),
+            is_none=self.value == "None",
+            odd_one=self.odd_one,
+        )
+
+    def inputs(self):
+        return [torch.randn(3, 4) for _ in range(2)]
+
+
+def observed(stack, wrap):
+    """All that can be seen of a few calls of `wrap(model)`, and that callable."""
+    source, module = stack.source(), types.ModuleType(f"stack_{id(wrap)}_{abs(hash(stack))}")
+    file = f"/{module.__name__}.py"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    sys.modules[module.__name__] = module
+    exec(compile(source, file, "exec"), vars(module))
+    torch.manual_seed(0)
+    model, seen = module.Stack(), []
+    run = wrap(model)
+    for x in stack.inputs():
+        model.zero_grad()
+        with torch.set_grad_enabled(stack.training):
+            out = run(x)
+        if stack.training:
+            out.sum().backward()
+        parts = [each for block in model.blocks for each in (block, block.fc)]
+        seen += [
+            {
+                "output": out,
+                "gradients": {name: each.grad for name, each in model.named_parameters()},
+                "buffers": [each.clone() for each in (*model.buffers(), model.plain)],
+                "attributes": [getattr(each, "last", None) for each in parts],
+                "lists": [[*module.LOG], *([*block.log] for block in model.blocks)],
+                "random state": torch.rand(1),
+            }
+        ]
+    return seen, run
+
+
+def check(stack, transforms=None):
+    """Assert that the compiled stack does as eager does, and return it. None: eager raises."""
+    try:
+        expected, _ = observed(stack, lambda model: model)
+    except (RuntimeError, TypeError):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found, fast = observed(stack, lambda m: tq.compile(m, transforms or [tq.ShareRepeats()]))
+    assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    return fast
+
+
+def shared_calls(fast):
+    """How many calls of blocks ran a trace that was made once for several."""
+    notes = (each.reason for each in fast._scope.traces if each.kind == "block")
+    return sum(int(note.split()[3]) for note in notes)

@@ -1,0 +1,64 @@
+"""Generated stacks of blocks, one of which differs, do as eager does."""
+
+import pytest
+
+import torchquilt as tq
+from tests.torchquilt.blocks.stacks import Stack, check, shared_calls
+
+
+def named(stack):
+    return "-".join(
+        str(value) for name, value in vars(stack).items() if value != getattr(Stack, name)
+    )
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        *(Stack(value=name) for name in ("method", "dispatcher", "checkpoint", "hook order")),
+        *(Stack(value=name) for name in ("sentinel", "two modules", "two tensors")),
+        *(Stack(value=name) for name in ("global tensor", "global's tensor")),
+        Stack(value="absent"),
+        Stack(value="absent", holder="dict"),
+        *(Stack(argument=name) for name in ("attribute", "parameter")),
+        *(Stack(result=name, training=True) for name in ("added in place", "steep and unused")),
+    ],
+    ids=named,
+)
+def test_equal_blocks_still_share_a_trace_beside_a_hazard(stack):
+    assert shared_calls(check(stack)) >= 3
+
+
+@pytest.mark.parametrize(
+    ("stack", "reason"),
+    [
+        (Stack(value="opaque closure"), "its f is another function"),
+        *((Stack(value="absent", reading=each), "traced apart") for each in (6, 9)),
+        (Stack(effect="hook on the input", training=True), "hook on a gradient"),
+        (Stack(effect="hook on a weight", training=True), "hook on a gradient"),
+        (Stack(effect="attribute of a result"), "attribute of a tensor"),
+        (Stack(argument="leaf", training=True), "is_leaf"),
+        (Stack(argument="gradient", training=True), "grad"),
+        (Stack(argument="own buffer"), "some other object"),
+        (Stack(result="attribute"), "its index is 1, not 0"),
+        (Stack(result="own list"), "a list that something else holds"),
+    ],
+    ids=lambda value: named(value) if isinstance(value, Stack) else "",
+)
+def test_what_cannot_be_repeated_is_traced_in_place_and_explained(stack, reason):
+    assert reason in str(check(stack).explain())
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)], ids=str
+)
+def test_drawn_stacks_do_as_eager_does(seeds):
+    shared = 0
+    for stack in map(Stack.drawn, seeds):
+        try:
+            fast = check(stack, [tq.ShareRepeats(), tq.CUDAGraphRunner()])
+        except Exception as error:
+            error.add_note(f"{stack}\n{stack.source()}")
+            raise
+        shared += bool(fast and shared_calls(fast))
+    assert shared > len(seeds) / 3
