@@ -14,6 +14,7 @@ from torchquilt.artifact.frames import load_frames
 from torchquilt.artifact.lowerings import load_lowerings
 from torchquilt.artifact.machine import mismatch
 from torchquilt.artifact.model import first_difference, unpickled
+from torchquilt.artifact.model_state import state_difference
 from torchquilt.artifact.saving import FRAMES, GRAPHS, NATIVE, OUTLINE, PASSES
 from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.values import Decoder
@@ -75,6 +76,7 @@ def _restore(
     constants = read_tensors(reader, archive.CONSTANTS) if archive.CONSTANTS in reader else {}
     reader.verify()
 
+    is_given, state = model is not None, about.get("state", {})
     pickle, extras = reader.read(archive.MODEL) if model is None else b"", reader.json(PASSES)
     try:
         if model is None:
@@ -105,12 +107,19 @@ def _restore(
                 'on_miss="compile".'
             )
         return dispatcher, change
+    if difference := is_given and state_difference(state, model):
+        if strict:
+            raise ArtifactError(
+                f'{reader.title} is for another model: {difference}. With on_miss="compile" '
+                "this one is compiled instead."
+            )
+        return dispatcher, f"it is for another model: {difference}"
     for module in extras["imports"]:
         importlib.import_module(module)
     runs = load_lowerings(reader.json(GRAPHS), reader.json(NATIVE), decode, tracer.backend)
     load_frames(reader.json(FRAMES), decode, runs, dispatcher)
     scope.state[sources.Provenance] = sources.Provenance(
-        script, traced, manifest["unstored_guards"]
+        script, traced, manifest["unstored_guards"], state
     )
     # A model that was saved before its first call has no signature to insist on.
     tracer.sealed = strict and bool(tracer.frames or tracer.skipped)

@@ -10,6 +10,7 @@ from torchquilt.artifact import archive, model
 from torchquilt.artifact.frames import frames_data
 from torchquilt.artifact.lowerings import Retrace, defining_modules, lowerings_data
 from torchquilt.artifact.machine import describe_needs
+from torchquilt.artifact.model_state import state_data
 from torchquilt.artifact.passes import passes_data
 from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.sources import provenance_of, traced_sources
@@ -77,7 +78,11 @@ def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> d
     pickle, tensors, script = (
         model.pickled(tracer.model, origin.script) if weights else (b"", None, None)
     )
-    members[OUTLINE] = {"outline": model.outline(tracer.model), "script": script}
+    members[OUTLINE] = {
+        "outline": model.outline(tracer.model),
+        "state": state_data(tracer, origin.state or {}),
+        "script": script,
+    }
     members[PASSES] = {"unnamed": unnamed, "imports": sorted({*defining_modules(encode)} - {MAIN})}
     members[archive.REPORT] = Report(backend.scope, backend.pipeline).to_dict()
     ports = (

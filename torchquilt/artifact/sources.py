@@ -39,6 +39,8 @@ class Provenance(NamedTuple):
     script: types.ModuleType
     sources: Sequence[TracedSource] = ()
     unstored_guards: Sequence[str] = ()
+    #: The model's state, as far as the traces read it.
+    state: Any = None
 
 
 def provenance_of(tracer: Tracer) -> Provenance:
@@ -48,7 +50,7 @@ def provenance_of(tracer: Tracer) -> Provenance:
 
 def traced_sources(tracer: Tracer) -> list[TracedSource]:
     """The functions that were traced, here or before the model was saved."""
-    script, loaded, _ = provenance_of(tracer)
+    script, loaded, *_ = provenance_of(tracer)
     frames = (frame for versions in tracer.frames.values() for frame in versions)
     fresh = _described((code for frame in frames for code in frame.traced_code), script)
     return list(dict.fromkeys([*loaded, *fresh]))

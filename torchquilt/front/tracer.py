@@ -17,6 +17,7 @@ from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
 from torchquilt.front.names import Names, parameter_names
+from torchquilt.front.tracing.attributes import AttributesRead, attributes_noted
 from torchquilt.front.tracing.failures import Skipped, Unguardable, skipped_for
 from torchquilt.front.tracing.frame import (
     Call,
@@ -68,6 +69,8 @@ class Tracer:
         self.on_miss: Callable[[Call], Frame | None] | None = None
         #: Whether nothing more may be traced. What ``on_miss`` lets pass then runs as Python.
         self.sealed = False
+        #: What its traces asked of the model's objects. Another model must be equal in that.
+        self.attributes_read: AttributesRead = {}
         self._sizes_seen: Any = None
         #: What the latest trace did that may give another result than eager's.
         self._doubts: dict[str, None] = {}
@@ -182,6 +185,7 @@ class Tracer:
                 python_state_followed(self._object),
                 handlers_honoured(self._object),
                 methods_noted(tensor_methods),
+                attributes_noted(self.attributes_read),
                 blocks.intercepting(),
             ):
                 traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
