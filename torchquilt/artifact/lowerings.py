@@ -18,6 +18,7 @@ from torchquilt.front.backend import Backend
 from torchquilt.front.lowering.aliasing import Aliasing
 from torchquilt.front.lowering.aot_wrappers import Runtime
 from torchquilt.front.lowering.lowering import OUTLINE, Lowering
+from torchquilt.front.lowering.returned import Outputs
 from torchquilt.front.lowering.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
@@ -111,6 +112,7 @@ def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str
         "offsets": aliasing.offsets if aliasing else (),
         "unused": list(unused.needs.items()),
         "flags": unused.flags,
+        "related": lowering.backward.related,
     }
 
 
@@ -163,6 +165,7 @@ def _load(
         lowering.aliasing = Aliasing(tensors, set(mutated), list(map(tuple, overlaps)), offsets)
     flags = [Flag(*each) for each in data.get("flags", ())]
     lowering.unused = UnusedOutputs(dict(data["unused"] or ()), flags)
+    lowering.backward.related = [Outputs(*each) for each in data.get("related", ())]
     maker, arguments, autocast = data["autograd"]
     lowering.runtime = Runtime(maker, decode.unpickled(arguments), autocast)
     forward, *_ = (

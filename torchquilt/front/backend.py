@@ -9,8 +9,8 @@ from torch.fx import GraphModule
 from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.lowering.backward import Boxed
+from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.lowering import Lowering, autograd_settings, pair_with_forward
-from torchquilt.front.lowering.unused import tie_constant_gradients
 from torchquilt.front.names import Names
 from torchquilt.plugins import registry
 from torchquilt.regions.display import Table

@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node
 from torchquilt._compat import autograd
 from torchquilt.front.blocks.gradients import leave_out_unused, overwrites_saved
 from torchquilt.front.blocks.op import Block, Site, op, site_of
+from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.partition import split_joint
-from torchquilt.front.lowering.unused import tie_constant_gradients
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program, results_of
 from torchquilt.regions.scope import Trace

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
 from torchquilt.errors import GuardError
@@ -16,6 +16,8 @@ from torchquilt.front.lowering.aliasing import Aliasing, addressed_inputs
 from torchquilt.front.lowering.aot_wrappers import Runtime, noting
 from torchquilt.front.lowering.backward import Backward, Boxed
 from torchquilt.front.lowering.partition import split_joint
+from torchquilt.front.lowering.rerun import Recipe
+from torchquilt.front.lowering.returned import related_outputs
 from torchquilt.front.lowering.saved import ban_recomputing_from_callers_tensors, copy_exposed
 from torchquilt.front.lowering.unused import Ports, UnusedOutputs
 from torchquilt.regions.port import NAME, ORIGIN, Origin
@@ -76,6 +78,7 @@ class Lowering:
         self._mutated: list[bool] = []
         self._addressed: set[int] = set()
         self._ports = Ports({}, [])
+        self._forward = Graph()
 
     def through_autograd(
         self, inputs: Sequence[Any], compile_aten: Callable[[Direction, GraphModule], Boxed]
@@ -98,10 +101,14 @@ class Lowering:
             aligned = len(self._mutated) == len(inputs)
             mutated = {i for i in range(len(inputs)) if not aligned or self._mutated[i]}
             self.aliasing = Aliasing.of(inputs, mutated, self._addressed)
+        if "fwd" in self._linked:
+            self._plan_reruns(len(inputs))
         return compiled
 
     def enclose(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Put what stands outside autograd around ``compiled``."""
+        if "fwd" in self._linked:
+            compiled = self.backward.around(compiled)
         compiled = self.pipeline.enclose(self.traced, compiled)
         return _checked(compiled, self.aliasing, self.traced) if self.aliasing else compiled
 
@@ -123,6 +130,18 @@ class Lowering:
         run = self._linked[program.direction] = program.link()
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
+
+    def _plan_reruns(self, count: int) -> None:
+        """Unless autograd has merged inputs, or a pass has added state of the graph's own."""
+        assert self.runtime is not None
+        own = self.runtime.arguments["aot_config"].num_params_buffers
+        described = self.runtime.arguments["fw_metadata"].input_info
+        if len(described) == own + count and not any(
+            each.mutates_data or each.requires_grad for each in described[:own]
+        ):
+            mutated = {i for i, each in enumerate(described[own:]) if each.mutates_data}
+            self.backward.recipe = Recipe(self.traced, self._forward, mutated)
+            self.backward.outputs = list(self._ports.outputs)
 
     def _prepare_backward(self) -> tuple[Boxed, UnusedOutputs]:
         self.compile_backward()
@@ -150,6 +169,9 @@ class Lowering:
             self._mutated = [each.mutates_data for each in described]
         self._addressed |= addressed_inputs(graph_module.graph)
         if direction == "fwd":
+            outputs = autograd.TracingContext.get().fw_metadata.output_info
+            self._forward = graph_module.graph
+            self.backward.related = related_outputs(self._forward, self._ports.results, outputs)
             copy_exposed(graph_module.graph, self._saved_outputs)
         elif direction == "bwd":
             self.unused = UnusedOutputs.dropped_from(graph_module.graph, self._ports)

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from torchquilt._compat import autograd
 from torchquilt.regions.effects import memory_of
 from torchquilt.regions.program import results_of
 from torchquilt.regions.tidy import PLACE
@@ -40,15 +39,18 @@ class Ports(NamedTuple):
     outputs: dict[Any, int]
     #: Of the input that each result of the backward is the gradient of.
     gradients: list[int | None]
+    #: AOTAutograd's description of each result of the forward.
+    results: Sequence[Any] = ()
 
     @classmethod
     def of(cls, joint: Graph, outputs: int) -> "Ports":
         """Read them before the graph is split, which may lose the descriptions."""
         given = joint.find_nodes(op="placeholder")
-        inputs = _positions(n.meta.get("desc") for n in given if torch.is_tensor(n.meta.get("val")))
+        inputs = _positions(n.meta.get("desc") for n in given if _is_tensor(n))
         described = joint.output_node().meta["desc"]
-        of_inputs = (_whole(getattr(_whole(each), "grad_of", None)) for each in described[outputs:])
-        return cls(_positions(described[:outputs]), list(map(inputs.get, of_inputs)))
+        of_inputs = (whole(getattr(whole(each), "grad_of", None)) for each in described[outputs:])
+        gradients = list(map(inputs.get, of_inputs))
+        return cls(_positions(described[:outputs]), gradients, described[:outputs])
 
 
 @dataclass
@@ -59,6 +61,9 @@ class UnusedOutputs:
     needs: dict[int, list[int]] = field(default_factory=dict)
     #: The backward's last inputs.
     flags: list[Flag] = field(default_factory=list)
+    #: The outputs that have gradients; and the sets of them whose backwards read one saved tensor.
+    outputs: frozenset[int] = frozenset()
+    sharing: frozenset[frozenset[int]] = frozenset()
 
     @classmethod
     def dropped_from(cls, backward: Graph, ports: Ports) -> "UnusedOutputs":
@@ -69,7 +74,19 @@ class UnusedOutputs:
             if position is not None and isinstance(gradient, Node):
                 needs.setdefault(position, set()).update(sources[gradient] or [_ALWAYS])
         conditional = {i: sorted(each) for i, each in needs.items() if _ALWAYS not in each}
-        return cls(conditional, _add_flags(backward, sources))
+        sharing = frozenset(
+            sources[node]
+            for node in backward.nodes
+            for operand in node.all_input_nodes
+            if node.op != "output" and not sources[operand] and _is_tensor(operand)
+        )
+        outputs = frozenset().union(*(sources[n] for n in backward.find_nodes(op="placeholder")))
+        return cls(conditional, _add_flags(backward, sources), outputs, sharing)
+
+    def left_after(self, used: Sequence[bool]) -> frozenset[int]:
+        """The outputs that eager could still backpropagate, after a backward of these."""
+        chosen = {i for i, is_used in enumerate(used) if is_used}
+        return self.outputs.difference(chosen, *(each for each in self.sharing if each & chosen))
 
     def flag_values(self, used: Sequence[bool]) -> list[torch.Tensor]:
         """The flags for a backward of these outputs."""
@@ -83,43 +100,11 @@ class UnusedOutputs:
         return {i for i, outputs in self.needs.items() if not any(used[j] for j in outputs)}
 
 
-def tie_constant_gradients(graph_module: GraphModule) -> None:
-    """Make each result of a custom backward in a torch-level graph depend on what it is given.
-
-    A mixture of experts adds its auxiliary loss by a backward that returns ones. The graph would
-    not show which outputs that term belongs to.
-    """
-    for owner in (each for each in graph_module.modules() if isinstance(each, GraphModule)):
-        for call in owner.graph.find_nodes(op="call_function", target=autograd.function_apply):
-            forward, backward = (getattr(owner, node.target) for node in call.args[:2])
-            _tie(backward.graph, saved=len(results_of(forward.graph)[1]))
-            backward.recompile()
+def _is_tensor(node: Node) -> bool:
+    return torch.is_tensor(node.meta.get("val"))
 
 
-def _tie(graph: Graph, saved: int) -> None:
-    def is_tensor(node: Node) -> bool:
-        return torch.is_tensor(node.meta.get("example_value"))
-
-    inputs = graph.find_nodes(op="placeholder")
-    given = list(filter(is_tensor, inputs[: len(inputs) - saved]))
-    derived = set(given)
-    for node in graph.nodes:
-        is_size = isinstance(node.meta.get("example_value"), torch.SymInt | torch.Size)
-        if not is_size and not derived.isdisjoint(node.all_input_nodes):
-            derived.add(node)
-    output = graph.output_node()
-    for result in [n for n in output.all_input_nodes if is_tensor(n) and n not in derived]:
-        value, tied = result.meta["example_value"], result
-        like = {"dtype": value.dtype, "device": value.device}
-        with graph.inserting_before(output):
-            for gradient in given:
-                zero = graph.call_method("new_zeros", (gradient, ()), like)
-                tied = graph.call_method("add", (tied, zero))
-                tied.meta["example_value"] = value
-        output.replace_input_with(result, tied)
-
-
-def _whole(described: Any) -> Any:
+def whole(described: Any) -> Any:
     """AOTAutograd's description of a tensor subclass, given that of one of its parts."""
     while type(described).__name__.startswith("Subclass"):
         described = described.base
@@ -128,7 +113,7 @@ def _whole(described: Any) -> Any:
 
 def _positions(described: Iterable[Any]) -> dict[Any, int]:
     """Autograd sees a tensor subclass whole, and no effect token."""
-    seen = dict.fromkeys(_whole(each) for each in described if "Token" not in type(each).__name__)
+    seen = dict.fromkeys(whole(each) for each in described if "Token" not in type(each).__name__)
     return {each: position for position, each in enumerate(seen)}
 
 
@@ -138,8 +123,8 @@ def _sources(backward: Graph, outputs: dict[Any, int]) -> dict[Node, frozenset[i
     for node in backward.nodes:
         operands = [sources[each] for each in node.all_input_nodes]
         sources[node] = frozenset().union(*operands)
-        if output := getattr(_whole(node.meta.get("desc")), "output", None):
-            sources[node] = frozenset([outputs[_whole(output)]])
+        if output := getattr(whole(node.meta.get("desc")), "output", None):
+            sources[node] = frozenset([outputs[whole(output)]])
         elif isinstance(node.meta.get("val"), torch.SymInt):
             sources[node] = frozenset()
         elif node.meta.get("is_gradient_acc") and any(operands) and not all(operands):
