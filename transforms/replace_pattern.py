@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torchquilt._compat import core
 from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import source_of
@@ -19,11 +18,13 @@ from torchquilt.transforms.toolkit.inline import NeedsRealTensors, inline, laid_
 from torchquilt.transforms.toolkit.kernel import Kernel
 from torchquilt.transforms.toolkit.matching import NearMiss, PatternTransform, nearest
 from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.pairing import Mismatch
 from torchquilt.transforms.toolkit.pattern import (
+    WHOLE,
     FunctionPattern,
     Match,
-    Mismatch,
     check_replaceable,
+    is_view,
 )
 from torchquilt.transforms.toolkit.pickling import reduced
 from torchquilt.transforms.toolkit.propagate import (
@@ -44,7 +45,8 @@ class ReplacePattern(PatternTransform):
 
     Args:
         pattern: one op, or a function of torch ops whose parameters stand for any value. It
-            matches however the model spells the ops: function, module, method or operator.
+            matches however the model spells the ops: function, module, method or operator; and
+            across casts, copies and reshapes that change nothing. It may return a tuple.
         replacement: takes the pattern's parameters, or the op's arguments, and returns the same
             shape and dtype. Torch code, a custom op, a ``tq.Kernel``, or code that reads the
             tensors' memory, which becomes a kernel without a backward.
@@ -84,34 +86,41 @@ class ReplacePattern(PatternTransform):
         """Do the work inside another pass. Returns the matches, and the likely cause of none."""
         if program.direction != "traced":
             raise TransformError("A pattern is replaced before autograd, in the stage REWRITE.")
-        misses: list[Mismatch] = []
+        misses: dict[Node, Mismatch] = {}
         # The bodies of checkpoints and conditions are graphs of their own.
         modules = [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]
         matches = sum(self._rewrite(module, misses) for module in modules)
+        if matches:
+            return matches, ""
+        if not misses:
+            names = (node_name(node) for module in modules for node in module.graph.nodes)
+            return 0, nearest("op", [self._pattern.last], names)
+        return 0, self._nearest(misses)
 
-        def cause() -> str:
-            if not misses:
-                names = (node_name(node) for module in modules for node in module.graph.nodes)
-                return nearest("op", [self._pattern.last], names)
-            miss = max(misses, key=lambda each: each.depth)
-            return NearMiss(f"The nearest is at '{miss.node}' ({source_of(miss.node)}): {miss}.")
+    def _nearest(self, misses: dict[Node, Mismatch]) -> NearMiss:
+        """The miss that has most of the pattern's ops. Of those, the one that got furthest."""
+        shares = {root: self._pattern.resemblance(root) for root in misses}
+        root = max(misses, key=lambda each: (shares[each], misses[each].depth))
+        miss, (count, total) = misses[root], shares[root]
+        share = f" It has {count} of the pattern's {total} ops." if total > 1 else ""
+        cause = NearMiss(
+            f"The nearest is at '{miss.node}' ({source_of(miss.node)}): {miss}.{share}"
+        )
+        cause.nearness = count, miss.depth
+        return cause
 
-        return matches, "" if matches else cause()
-
-    def _rewrite(self, module: GraphModule, misses: list[Mismatch]) -> int:
-        nodes, last = list(module.graph.nodes), self._pattern.last
+    def _rewrite(self, module: GraphModule, misses: dict[Node, Mismatch]) -> int:
+        nodes = list(module.graph.nodes)
         made: set[Node] = set()
         count = 0
         with faking(nodes), closing(with_modes(nodes)) as ordered:
-            for node in ordered:
-                if node_name(node).rstrip("_") != last.rstrip("_"):
-                    continue
+            for node in filter(self._pattern.ends_like, ordered):
                 try:
                     match = self._pattern.match(node)
                     check_replaceable(match)
                     self._check_wanted(match, made)
                 except Mismatch as miss:
-                    misses.append(miss)
+                    misses[node] = miss
                 else:
                     made.update(self._replace(module, match))
                     count += 1
@@ -124,33 +133,30 @@ class ReplacePattern(PatternTransform):
             raise Mismatch("it overlaps an earlier match", match.root, 0)
         args, kwargs = torch.fx.map_arg((match.args, match.kwargs), value_of)
         if self.where is not None and not self.where(*args, **kwargs):
-            raise Mismatch(f"where={code_of(self.where)} refused it", match.root, 2000)
+            raise Mismatch(f"where={code_of(self.where)} refused it", match.root, 2 * WHOLE)
 
     def _replace(self, module: GraphModule, match: Match) -> list[Node]:
-        graph, node, previous = module.graph, match.root, match.root.prev
-        with graph.inserting_before(node):
+        graph, root, previous = module.graph, match.root, match.root.prev
+        olds, spread = match.results or (root,), bool(match.results)
+        with graph.inserting_before(root):
             try:
-                result = inline(graph, self.replacement, match.args, match.kwargs)
+                result = inline(graph, self.replacement, match.args, match.kwargs, spread)
             except NeedsRealTensors:
-                result = inline(graph, self._kernel, match.args, match.kwargs)
-        if (now := kind_text(value_of(result))) != (was := kind_text(value_of(node))):
-            problem = f"the replacement's shape or type is {now}, where '{node}' was {was}"
-            raise InvalidGraph(problem, node)
-        if _is_view(value_of(result), match) and not _is_view(value_of(node), match):
-            # The model may write to what it takes for a new tensor.
-            with graph.inserting_before(node):
-                result = inline(graph, torch.clone, (result,), {})
-        if _memory_order(value_of(node)) != _memory_order(value_of(result)):
-            # A later `view` in the model counts on the strides that it had.
-            with graph.inserting_before(node):
-                result = inline(graph, laid_out, (result, value_of(node).dim_order()), {})
+                result = inline(graph, self._kernel, match.args, match.kwargs, spread)
+            news = result if isinstance(result, tuple) else (result,)
+            now, was = (", ".join(kind_text(value_of(n)) for n in each) for each in (news, olds))
+            if now != was:
+                problem = f"the replacement's shape or type is {now}, where '{root}' was {was}"
+                raise InvalidGraph(problem, root)
+            news = tuple(_conformed(*pair, match) for pair in zip(news, olds, strict=True))
         made = []
-        while (previous := previous.next) is not node:
-            previous.meta.update({key: node.meta[key] for key in PLACE if key in node.meta})
+        while (previous := previous.next) is not root:
+            previous.meta.update({key: root.meta[key] for key in PLACE if key in root.meta})
             previous.meta["source_fn_stack"] = [(previous.name, previous.target)]
             made.append(previous)
-        node.replace_all_uses_with(result)
-        for each in reversed(match.nodes):
+        for old, new in zip(olds, news, strict=True):
+            old.replace_all_uses_with(new, lambda user: user not in match.nodes)
+        for each in sorted({*match.nodes, *match.passed}, reverse=True):
             if not each.users:
                 graph.erase_node(each)
         return made
@@ -169,6 +175,12 @@ class _OpPattern:
     def function(self, *args: Any, **kwargs: Any) -> Any:
         namespace, _, name = self.last.rpartition("::")
         return getattr(getattr(torch.ops, namespace or "aten"), name)(*args, **kwargs)
+
+    def ends_like(self, node: Node) -> bool:
+        return node_name(node).rstrip("_") == self.last.rstrip("_")
+
+    def resemblance(self, root: Node) -> tuple[int, int]:
+        return 1, 1
 
     def match(self, root: Node) -> Match:
         call = spelling_of(root)
@@ -200,17 +212,22 @@ class _OpPattern:
         return Match(root, [root], args, kwargs)
 
 
+def _conformed(new: Node, old: Node, match: Match) -> Node:
+    """``new``, with memory like that of ``old``, which it replaces."""
+    given = match.args, match.kwargs
+    if is_view(value_of(new), given) and not is_view(value_of(old), given):
+        # The model may write to what it takes for a new tensor.
+        new = inline(old.graph, torch.clone, (new,), {})
+    if _memory_order(value_of(old)) != _memory_order(value_of(new)):
+        # A later `view` in the model counts on the strides that it had.
+        new = inline(old.graph, laid_out, (new, value_of(old).dim_order()), {})
+    return new
+
+
 def _memory_order(value: Any) -> list[int]:
     if not torch.is_tensor(value) or value.layout is not torch.strided or has_unbacked(value):
         return []
     return [dim for dim in value.dim_order() if str(value.shape[dim]) != "1"]
-
-
-def _is_view(value: Any, match: Match) -> bool:
-    """Whether ``value`` shares memory with one of the match's inputs."""
-    given = map(value_of, core.pytree.tree_leaves((match.args, match.kwargs)))
-    tensors = [each for each in given if torch.is_tensor(each)]
-    return torch.is_tensor(value) and any(core.is_alias_of(value, each) for each in tensors)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter] | None:

@@ -53,13 +53,18 @@ class OneCall:
 
 
 def inline(
-    graph: Graph, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    graph: Graph,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    spread: bool = False,
 ) -> Any:
     """Add ``function(*args, **kwargs)`` where ``graph`` is inserting, and return its result.
 
     Call it under ``faking``. The function runs on fake tensors, so it may branch on shapes. Its
     calls become nodes, which later passes can match. If nodes cannot say what it does (it has a
     backward of its own, changes a mode, or computes with symbolic sizes) it stays one node.
+    With ``spread``, a tuple of tensors comes back as a tuple of nodes.
     """
     recorder = _Recorder(graph)
     fake_args, fake_kwargs = torch.fx.map_arg((tuple(args), dict(kwargs)), recorder.know)
@@ -69,12 +74,14 @@ def inline(
     except Exception:
         recorder.erase()
         raise
-    result = recorder.nodes_for(value) if isinstance(value, torch.Tensor) else None
-    if not recorder.faithful or not isinstance(result, Node):
+    spread = spread and isinstance(value, tuple | list)
+    values = tuple(value) if spread else (value,)
+    results = recorder.nodes_for(values) if all(map(torch.is_tensor, values)) else None
+    if not recorder.faithful or results is None:
         recorder.erase()
-        result = graph.call_function(OneCall(function), tuple(args), dict(kwargs))
-        result.meta["example_value"] = value
-    return result
+        call = recorder.add("call_function", OneCall(function), tuple(args), dict(kwargs), value)
+        results = recorder.items(call, value) if spread else (call,)
+    return results if spread else results[0]
 
 
 def laid_out(value: Any, order: Sequence[int]) -> Any:
@@ -135,12 +142,15 @@ class _Recorder(TorchFunctionMode):
         if self.faithful:
             is_method = getattr(torch.Tensor, name, None) is func
             kind, target = ("call_method", name) if is_method else ("call_function", func)
-            node = self._add(kind, target, node_args, node_kwargs, value)
-            for index, item in enumerate(value if isinstance(value, tuple | list) else ()):
-                self._add("call_function", operator.getitem, (node, index), {}, item)
+            self.items(self.add(kind, target, node_args, node_kwargs, value), value)
         return value
 
-    def _add(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+    def items(self, node: Node, value: Any) -> tuple[Node, ...]:
+        items = enumerate(value if isinstance(value, tuple | list) else ())
+        get = operator.getitem
+        return tuple(self.add("call_function", get, (node, i), {}, item) for i, item in items)
+
+    def add(self, kind: str, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
         node = self._graph.create_node(kind, target, args, kwargs)
         node.meta["example_value"] = value
         self._holders[id(value)] = node, value

@@ -1,24 +1,39 @@
 """Find where a function's ops occur in a torch-level graph."""
 
+import functools
 import inspect
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from torchquilt._compat import core
 from torchquilt.errors import QuiltError
 from torchquilt.transforms.toolkit.naming import code_of
+from torchquilt.transforms.toolkit.pairing import (
+    Mismatch,
+    Pair,
+    argument_pairs,
+    item_pairs,
+    matched_name,
+)
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.purity import is_pure
-from torchquilt.transforms.toolkit.spelling import node_name, same_constant, spelling_of
+from torchquilt.transforms.toolkit.same_value import (
+    COPIES,
+    NAMED_CASTS,
+    cast_source,
+    same_values,
+)
+from torchquilt.transforms.toolkit.spelling import node_name, same_constant
 
 #: What a pattern may ask of a tensor. The tracer has left only the answers in the graph.
 _QUESTIONS = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride")
-_COMMUTATIVE = ("add", "mul", "maximum", "minimum")
+#: The ``depth`` of a miss in which every op matched, and that was refused for another reason.
+WHOLE = 1000
 
 
 @dataclass
@@ -29,14 +44,39 @@ class Match:
     nodes: list[Node]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    #: The nodes for the pattern's results, if it returns a tuple.
+    results: tuple[Node, ...] = ()
+    #: Casts and copies of ``args`` that it reads in their place. Other nodes may read them too.
+    passed: list[Node] = field(default_factory=list)
 
 
-class Mismatch(Exception):
-    """Why a node is not the end of an occurrence. ``depth`` says how much of one it is."""
+@dataclass(frozen=True)
+class _Attempt:
+    """A match in the making."""
 
-    def __init__(self, reason: str, node: Node, depth: int) -> None:
-        super().__init__(reason)
-        self.node, self.depth = node, depth
+    #: Casts between this dtype and wider ones are seen through. None: only casts to the same.
+    precision: torch.dtype | None
+    #: Where the pattern writes, a copy is not as good as its original.
+    writes: bool
+    #: The graph's value for each of the pattern's parameters and ops.
+    bound: dict[Node, Any] = field(default_factory=dict)
+    inside: tuple[Node, ...] = ()
+    passed: tuple[Node, ...] = ()
+    #: What can be compared only once the parameters are known.
+    questions: tuple[Pair, ...] = ()
+
+    @property
+    def depth(self) -> int:
+        return sum(each.op != "placeholder" for each in self.bound)
+
+    def options(self, found: Any) -> list[tuple[Any, list[Node]]]:
+        return [(found, [])] if self.writes else same_values(found, self.precision)
+
+    def binding(self, wanted: Node, found: Any, passed: list[Node]) -> "_Attempt":
+        bound = {**self.bound, wanted: found}
+        if wanted.op == "placeholder":
+            return replace(self, bound=bound, passed=(*self.passed, *passed))
+        return replace(self, bound=bound, inside=(*self.inside, found, *passed))
 
 
 class FunctionPattern:
@@ -48,85 +88,213 @@ class FunctionPattern:
         tracer = GraphAppendingTracer(graph)
         try:
             self._wildcards = [graph.placeholder(name) for name in _names(function)]
-            result = function(*(Proxy(node, tracer) for node in self._wildcards))
+            returned = function(*(Proxy(node, tracer) for node in self._wildcards))
         except Exception as error:
             raise QuiltError(
                 f"Cannot read the pattern {code_of(function)}: {type(error).__name__}: {error}. A "
                 "pattern calls torch ops on its parameters, without branching on them; a tensor "
                 "that it needs, such as a weight, is one more parameter."
             ) from error
-        if not isinstance(result, Proxy) or result.node in self._wildcards:
-            raise QuiltError(
-                f"The pattern {code_of(function)} must return one tensor, which an op computes."
-            )
-        self._root = result.node
+        self._is_tuple = isinstance(returned, tuple | list)
+        results = list(returned) if self._is_tuple else [returned]
+        self._results = [each.node for each in results if isinstance(each, Proxy)]
+        self._root = max(self._results, default=None) or graph.output(None)
         self._asked: set[Node] = set()
         for node in graph.nodes:
             if _is_question(node) or (
                 node.all_input_nodes and self._asked.issuperset(node.all_input_nodes)
             ):
                 self._asked.add(node)
+        self._ops = self._ops_behind(self._root)
+        if not results or len(self._ops.intersection(self._results)) != len(results):
+            raise QuiltError(
+                f"The pattern {code_of(function)} must return one tensor, which an op computes; "
+                "or a tuple of that and values from which it is computed."
+            )
         if unused := [node.name for node in self._wildcards if not node.users]:
             raise QuiltError(
                 f"The pattern {code_of(function)} does not use its parameter {unused[0]!r}, so "
                 "nothing in a graph can stand for it. Remove it."
             )
+        self._writes = any(
+            node_name(node).endswith("_") or "out" in node.kwargs for node in self._ops
+        )
         #: The plain name of the pattern's last op.
-        self.last = node_name(self._root)
+        self.last = matched_name(self._root)
+
+    def ends_like(self, node: Node) -> bool:
+        """Whether ``node`` calls the pattern's last op, perhaps in place."""
+        return matched_name(node).rstrip("_") == self.last.rstrip("_")
 
     def match(self, root: Node) -> Match:
         """The occurrence that ends at ``root``. Raises ``Mismatch`` if there is none."""
-        bound = self._unify([(self._root, root, root)], {})
-        nodes = [bound[each] for each in bound if each not in self._wildcards]
-        args = tuple(bound[each] for each in self._wildcards)
-        return Match(root, sorted(set(nodes)), args)
+        dtype = _dtype(root)
+        precisions = [None, dtype] if dtype in NAMED_CASTS.values() else [None]
+        todo = [(self._root, root, root)]
+        done = self._first(((todo, _Attempt(each, self._writes)) for each in precisions), root)
+        args = tuple(done.bound[each] for each in self._wildcards)
+        results = tuple(done.bound[each] for each in self._results if self._is_tuple)
+        return Match(root, sorted(set(done.inside)), args, {}, results, sorted(set(done.passed)))
 
-    def _unify(self, todo: list[tuple[Any, Any, Node]], bound: dict[Node, Any]) -> dict[Node, Any]:
+    def resemblance(self, root: Node) -> tuple[int, int]:
+        """How many of the pattern's ops lead to ``root``, out of how many.
+
+        It reads on past a difference: an op too many, too few or in place of another.
+        """
+
+        @functools.cache
+        def common(wanted: Node, found: Node, slips: int) -> frozenset[Node]:
+            ours = [each for each in wanted.all_input_nodes if each in self._ops]
+            is_same = matched_name(wanted) == matched_name(found)
+            ways = [frozenset[Node]()]
+            if is_same or slips:
+                left, theirs = slips - (not is_same), found.all_input_nodes
+                best = (max((common(w, f, left) for f in theirs), key=len) for w in ours if theirs)
+                ways.append(frozenset([wanted] * is_same).union(*best))
+            ways += [common(wanted, each, slips) for each, _ in same_values(found, dtype)[1:2]]
+            if slips:
+                ways += [common(wanted, each, slips - 1) for each in found.all_input_nodes]
+                ways += [common(each, found, slips - 1) for each in ours]
+            return max(ways, key=len)
+
+        dtype = _dtype(root)
+        return len(common(self._root, root, 2)), len(self._ops)
+
+    def _ops_behind(self, node: Node) -> set[Node]:
+        if node.op in ("placeholder", "output") or node in self._asked:
+            return set()
+        return {node}.union(*map(self._ops_behind, node.all_input_nodes))
+
+    def _first(self, ways: Iterator[tuple[list[Pair], _Attempt]], root: Node) -> _Attempt:
+        """The first of ``ways`` that leads to a match. Otherwise, the miss that got furthest."""
+        misses = []
+        for todo, attempt in ways:
+            try:
+                return self._unify(list(todo), attempt, root)
+            except Mismatch as miss:
+                misses.append(miss)
+        raise max(misses, key=lambda miss: miss.depth)
+
+    def _unify(self, todo: list[Pair], attempt: _Attempt, root: Node) -> _Attempt:
         """Pair each wanted value with the one found, at the node that takes it. Backtracks."""
-        questions = []
         while todo:
-            wanted, found, at = todo.pop()
-            depth = len(bound)
-            if isinstance(wanted, Node) and wanted in self._asked:
-                questions.append((wanted, found, at))
-            elif isinstance(wanted, Node) and wanted in bound:
-                if bound[wanted] is not found and not same_constant(bound[wanted], found):
-                    raise Mismatch(f"{wanted} would be both {bound[wanted]} and {found}", at, depth)
-            elif isinstance(wanted, Node) and wanted.op == "placeholder":
-                bound[wanted] = found
-            elif isinstance(wanted, Node):
-                ways = _argument_pairs(wanted, found, at, depth)
-                bound[wanted] = found
-                failures = []
-                for pairs in ways:
-                    try:
-                        return self._unify([*questions, *todo, *pairs], dict(bound))
-                    except Mismatch as failure:
-                        failures.append(failure)
-                raise max(failures, key=lambda failure: failure.depth)
-            elif (items := _item_pairs(wanted, found)) is not None:
-                todo += [(left, right, at) for left, right in items]
-            elif not same_constant(wanted, found):
-                raise Mismatch(f"it has {found!r} where the pattern has {wanted!r}", at, depth)
-        for wanted, found, at in questions:
-            if str(answer := _answer(wanted, bound, at)) != str(_plain(found)):
+            wanted, found, at = pair = todo.pop()
+            if not isinstance(wanted, Node):
+                if (items := item_pairs(wanted, found)) is not None:
+                    todo += [(left, right, at) for left, right in items]
+                elif not same_constant(wanted, found):
+                    reason = f"it has {found!r} where the pattern has {wanted!r}"
+                    raise Mismatch(reason, at, attempt.depth)
+            elif wanted in self._asked:
+                attempt = replace(attempt, questions=(*attempt.questions, pair))
+            elif wanted.op == "placeholder":
+                attempt = _with_parameter(attempt, pair)
+            elif wanted in attempt.bound:
+                attempt = _with_same_op(attempt, pair)
+            else:
+                ways = self._ways(attempt, pair)
+                return self._first((([*todo, *more], each) for more, each in ways), root)
+        self._check_answers(attempt, root)
+        return attempt
+
+    def _ways(self, attempt: _Attempt, pair: Pair) -> list[tuple[list[Pair], _Attempt]]:
+        """The ways in which one of the pattern's ops may stand in the graph. At least one."""
+        wanted, found, at = pair
+        name, is_root = matched_name(wanted), wanted is self._root
+        options = attempt.options(found)[: 1 if is_root else None]
+        ways: list[tuple[list[Pair], _Attempt]] = []
+        misses = []
+        if dtype := _dtype_of_cast(wanted):
+            asked = dtype[0], _dtype(found), at
+            attempt = replace(attempt, questions=(*attempt.questions, asked))
+        for node, passed in options:
+            try:
+                if dtype and (source := cast_source(node)):
+                    pairings = [[(wanted.args[0], source, node)]]
+                else:
+                    pairings = argument_pairs(wanted, node, at, attempt.depth, attempt.precision)
+                ways += [(pairs, attempt.binding(wanted, node, passed)) for pairs in pairings]
+            except Mismatch as miss:
+                misses.append(miss)
+        if (dtype or name in COPIES) and not self._writes and wanted not in self._results:
+            ways.append(([(wanted.args[0], found, at)], attempt))  # here it would do nothing
+        if not ways:
+            raise max(reversed(misses), key=lambda miss: miss.depth)
+        return ways
+
+    def _check_answers(self, attempt: _Attempt, root: Node) -> None:
+        for wanted, found, at in attempt.questions:
+            answer = _answer(wanted, attempt.bound, at)
+            if isinstance(found, torch.dtype):
+                answer = getattr(answer, "dtype", answer)  # as in x.to(other)
+            if str(answer) != str(_plain(found)):
                 reason = f"it has {found!r} where the pattern has {answer!r}"
-                raise Mismatch(reason, at, len(bound))
-        return bound
+                raise Mismatch(reason, at, attempt.depth)
+        if any(node_name(each) in COPIES for each in self._ops - attempt.bound.keys()):
+            given = [attempt.bound[each] for each in self._wildcards]
+            if is_view(value_of(root), given):
+                raise Mismatch("it is a view, where the pattern copies", root, attempt.depth)
+        # The replacement has the dtype of its arguments, which must then be that of its results.
+        for each in (*self._wildcards, *self._results) if attempt.precision else ():
+            for node in core.pytree.tree_leaves(attempt.bound[each]):
+                dtype = _dtype(node)
+                if dtype in NAMED_CASTS.values() and dtype != attempt.precision:
+                    reason = f"it casts to {attempt.precision}, and its {each} is {dtype}"
+                    raise Mismatch(reason, root, attempt.depth)
+
+
+def _with_parameter(attempt: _Attempt, pair: Pair) -> _Attempt:
+    """A parameter stands for the latest node that all its uses have the value of."""
+    wanted, found, _ = pair
+    options = attempt.options(found)
+    if attempt.precision:  # from before the model widened it
+        options = [o for o in options if _dtype(o[0]) == attempt.precision] or options
+    if wanted not in attempt.bound:
+        return attempt.binding(wanted, *options[0])
+    for earlier, before in attempt.options(attempt.bound[wanted]):
+        for node, passed in options:
+            if node is earlier or same_constant(node, earlier):
+                return attempt.binding(wanted, node, [*before, *passed])
+    raise _twice(attempt, pair)
+
+
+def _with_same_op(attempt: _Attempt, pair: Pair) -> _Attempt:
+    wanted, found, _ = pair
+    for node, passed in attempt.options(found):
+        if node is attempt.bound[wanted]:
+            return attempt.binding(wanted, node, passed)
+    raise _twice(attempt, pair)
+
+
+def _twice(attempt: _Attempt, pair: Pair) -> Mismatch:
+    wanted, found, at = pair
+    return Mismatch(
+        f"{wanted} would be both {attempt.bound[wanted]} and {found}", at, attempt.depth
+    )
 
 
 def check_replaceable(match: Match) -> None:
     """Raise ``Mismatch`` unless the nodes can all give way to one call at the last of them."""
-    inside, depth = set(match.nodes), 1000
+    inside = set(match.nodes)
     for node in match.nodes:
-        if node is not match.root and (others := [u for u in node.users if u not in inside]):
-            raise Mismatch(f"'{node}' is also used by '{others[0]}', outside it", node, depth)
-    node = match.nodes[0]
+        others = [user for user in node.users if user not in inside]
+        if node in match.results:
+            others = [user for user in others if user < match.root]
+        if others and node is not match.root:
+            raise Mismatch(f"'{node}' is also used by '{others[0]}', outside it", node, WHOLE)
+    node = min([*match.nodes, *match.passed])
     while node is not match.root:
-        if node not in inside and not is_pure(node):
+        if node not in inside and node not in match.passed and not is_pure(node):
             reason = f"'{node}' stands inside it, and may write, draw or change a mode"
-            raise Mismatch(reason, node, depth)
+            raise Mismatch(reason, node, WHOLE)
         node = node.next
+
+
+def is_view(value: Any, arguments: Any) -> bool:
+    """Whether ``value`` shares memory with one of the nodes in ``arguments``."""
+    given = map(value_of, core.pytree.tree_leaves(arguments))
+    tensors = [each for each in given if torch.is_tensor(each)]
+    return torch.is_tensor(value) and any(core.is_alias_of(value, each) for each in tensors)
 
 
 def _names(function: Callable[..., Any]) -> list[str]:
@@ -144,35 +312,21 @@ def _is_question(node: Node) -> bool:
     return node.op != "placeholder" and asked in _QUESTIONS
 
 
-def _argument_pairs(
-    wanted: Node, found: Any, at: Node, depth: int
-) -> list[list[tuple[Any, Any, Node]]]:
-    """The ways in which the arguments of two calls may correspond."""
-    if not isinstance(found, Node) or not node_name(found):
-        raise Mismatch(f"it has {found!r} where the pattern calls {node_name(wanted)}", at, depth)
-    ours, theirs = spelling_of(wanted), spelling_of(found)
-    if ours.name != theirs.name:
-        raise Mismatch(f"it calls {theirs.name} where the pattern calls {ours.name}", at, depth)
-    left, right = {**theirs.defaults, **ours.arguments}, {**ours.defaults, **theirs.arguments}
-    if left.keys() != right.keys():
-        raise Mismatch(f"its {ours.name} has other arguments", found, depth)
-    for key, value in left.items():
-        is_constant = not isinstance(value, Node | tuple | list | slice)
-        if is_constant and key not in ("self", "other") and not same_constant(value, right[key]):
-            reason = f"it has {key}={right[key]!r} where the pattern has {key}={value!r}"
-            raise Mismatch(reason, found, depth + 1)
-    ways = [right]
-    if ours.name in _COMMUTATIVE and "other" in right and right.get("alpha", 1) == 1:
-        ways.append({**right, "self": right["other"], "other": right["self"]})
-    return [[(left[key], way[key], found) for key in left] for way in ways]
+def _dtype(node: Any) -> Any:
+    return getattr(value_of(node), "dtype", None)
 
 
-def _item_pairs(wanted: Any, found: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(wanted, slice) and isinstance(found, slice):
-        parts = operator.attrgetter("start", "stop", "step")
-        wanted, found = parts(wanted), parts(found)
-    both = isinstance(wanted, tuple | list) and isinstance(found, tuple | list)
-    return list(zip(wanted, found, strict=True)) if both and len(wanted) == len(found) else None
+def _dtype_of_cast(wanted: Node) -> list[Any]:
+    """What says the dtype, if ``wanted`` is a cast that changes nothing else; or nothing."""
+    if matched_name(wanted) != "to":
+        return []
+    if dtype := NAMED_CASTS.get(node_name(wanted)):
+        return [dtype]
+    given = [*wanted.args[1:], *wanted.kwargs.values()]
+    if len(given) == 1 and isinstance(given[0], Node):
+        is_dtype = given[0].target is getattr and given[0].args[1] == "dtype"
+        return given if is_dtype or node_name(wanted) == "type_as" else []
+    return given if len(given) == 1 and isinstance(given[0], torch.dtype) else []
 
 
 def _plain(value: Any) -> Any:
@@ -180,7 +334,7 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
-def _answer(question: Node, bound: dict[Node, Any], at: Node) -> Any:
+def _answer(question: Any, bound: dict[Node, Any], at: Node) -> Any:
     def evaluate(node: Node) -> Any:
         if node in bound:
             return value_of(bound[node])
@@ -190,6 +344,6 @@ def _answer(question: Node, bound: dict[Node, Any], at: Node) -> Any:
         return node.target(*args, **kwargs)
 
     try:
-        return _plain(evaluate(question))
+        return _plain(torch.fx.map_arg(question, evaluate))
     except (AttributeError, IndexError) as error:
         raise Mismatch(f"the pattern's {question} has no value here: {error}", at, 0) from error
