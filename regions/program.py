@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -44,6 +45,7 @@ class Program(Displayed):
         graph_module: the whole graph. Its nodes stand in the order of their regions.
         steps: what runs, in order: the regions, some perhaps joined into one capture.
         saved_outputs: how many of a forward's last outputs are kept for its backward.
+        examples: while the REWRITE passes run, the traced call's value for each placeholder.
         history: a record per pass so far. The running pass may fill in the last one.
         scope: what it shares with the compiled model's other graphs.
     """
@@ -60,6 +62,7 @@ class Program(Displayed):
         self.graph_module = graph_module
         self.scope = scope or Scope()
         self.saved_outputs = 0
+        self.examples: Sequence[Any] = ()
         self.history: list[PassRecord] = []
         self.steps: list[Region] = []
         self._regions: dict[str, Region] = {}
@@ -79,6 +82,15 @@ class Program(Displayed):
     def results(self) -> list[Any]:
         """The graph's outputs: nodes, and constants such as None."""
         return results_of(self.graph_module.graph)
+
+    @contextlib.contextmanager
+    def showing(self, examples: Sequence[Any]) -> Iterator[None]:
+        """Have ``examples`` for a while. Kept for longer, they would hold a call's tensors."""
+        self.examples = examples
+        try:
+            yield
+        finally:
+            self.examples = ()
 
     def arrange(self, groups: Sequence[tuple[Sequence[Node], Region | None]]) -> list[Region]:
         """Make ``groups`` the regions, in this order, which the caller has made valid.

@@ -23,6 +23,7 @@ MOVED = {
     "front.entry": "front.dispatch",
     "transforms.entries": "transforms.toolkit.pass_list",
     "transforms.function_pass": "transforms.toolkit.function_pass",
+    "transforms.inline": "transforms.toolkit.inline",
     "transforms.kernel": "transforms.toolkit.kernel",
     "transforms.matching": "transforms.toolkit.matching",
     "transforms.pickling": "transforms.toolkit.pickling",

@@ -12,6 +12,7 @@ from torchquilt._compat import core, saving
 from torchquilt._native.library import Native
 from torchquilt.artifact import programs
 from torchquilt.artifact.graphs import graph_data, graph_from
+from torchquilt.artifact.owned import owned_data, owned_from
 from torchquilt.artifact.values import Decoder, Encoder, Table, Unstorable
 from torchquilt.errors import ArtifactError
 from torchquilt.front.backend import Backend
@@ -113,6 +114,7 @@ def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str
         "unused": list(unused.needs.items()),
         "flags": unused.flags,
         "related": lowering.backward.related,
+        "owned": owned_data(lowering.owned, encode),
     }
 
 
@@ -166,6 +168,8 @@ def _load(
     flags = [Flag(*each) for each in data.get("flags", ())]
     lowering.unused = UnusedOutputs(dict(data["unused"] or ()), flags)
     lowering.backward.related = [Outputs(*each) for each in data.get("related", ())]
+    if "owned" in data:
+        lowering.owned = owned_from(data["owned"], decode)
     maker, arguments, autocast = data["autograd"]
     lowering.runtime = Runtime(maker, decode.unpickled(arguments), autocast)
     forward, *_ = (

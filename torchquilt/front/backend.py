@@ -11,12 +11,14 @@ from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.lowering.backward import Boxed
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.lowering import Lowering, autograd_settings, pair_with_forward
+from torchquilt.front.lowering.owned import lift
 from torchquilt.front.names import Names
 from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
 from torchquilt.regions.program import Direction, Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Observer, Scope, Stats
+from torchquilt.transforms.toolkit.blame import blamed_for_edits
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
 
@@ -76,11 +78,13 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             pair_with_forward(program)
             return lowering.finish(program)  # WRAP, where a loaded program joins in
 
-    pipeline.run_stages(traced, Stage.REWRITE)
+    with traced.showing(inputs):
+        pipeline.run_stages(traced, Stage.REWRITE)
     # Without this, torch removes a draw whose result is unused, and later draws differ.
     with autograd.inductor_config.patch(fallback_random=True):
-        with autograd_settings():
-            tie_constant_gradients(traced.graph_module)
+        with autograd_settings(), blamed_for_edits(list(pipeline), traced):
+            lifted = lift(traced, inputs)
+            tie_constant_gradients(lifted.program.graph_module)
             lower_blocks(traced, pipeline)
-            compiled = lowering.through_autograd(inputs, compile_aten)
+            compiled = lowering.through_autograd(lifted, compile_aten)
         return lowering.enclose(compiled)

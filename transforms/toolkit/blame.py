@@ -3,7 +3,7 @@
 import inspect
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from torchquilt._compat import dynamo
 from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import SourceLine, source_of, users_line
@@ -40,6 +41,28 @@ def blamed(transform: Transform, program: Program) -> Iterator[None]:
         raise TransformError(
             f"{describe(transform)} failed on {program.name} {_place(transform, error)}: "
             f"{kind}{error}{_dump(program)}"
+        ) from error
+
+
+@contextmanager
+def blamed_for_edits(passes: Sequence[Transform], traced: Program) -> Iterator[None]:
+    """Make a failure to lower ``traced`` an error of the ``passes`` that edited it, if any did.
+
+    The model would otherwise run as Python, without their edits.
+    """
+    try:
+        yield
+    except (QuiltError, dynamo.exc.RestartAnalysis):
+        raise
+    except Exception as error:
+        ran = zip(passes, traced.history, strict=False)
+        editors = [describe(each) for each, record in ran if record.diff or record.matches]
+        if not editors:
+            raise
+        cause = getattr(error, "inner_exception", error)
+        raise TransformError(
+            f"{traced.name} cannot go through autograd as {' and '.join(editors)} left it. "
+            f"{type(cause).__name__}: {str(cause).strip()}{_dump(traced)}"
         ) from error
 
 

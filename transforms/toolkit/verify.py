@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from torchquilt._compat import core
 from torchquilt.regions.port import users_names
 from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
+from torchquilt.transforms.toolkit.derive import is_weight
 from torchquilt.transforms.toolkit.propagate import InvalidGraph, kind_text, propagate, value_of
 
 __all__ = ["InvalidGraph", "Snapshot", "adopt", "check_reachable", "verify"]
@@ -103,6 +105,7 @@ def verify(program: Program, before: Snapshot) -> bool:
     if not edited and _in_regions(program, nodes):
         return False
     new = [node for node in edited if node not in was]
+    _check_attributes(program, new)
     stands_for = _stand_ins(new, before, set(nodes))
     _inherit_places(new, stands_for)
     changed = propagate(
@@ -195,6 +198,21 @@ def _check_structure(program: Program, nodes: Sequence[Node], before: Snapshot) 
         raise InvalidGraph(f"it takes {len(inputs)} inputs, not {len(before.placeholders)}")
     if inputs != before.placeholders:
         raise InvalidGraph("its inputs were replaced or put in another order")
+
+
+def _check_attributes(program: Program, new: Sequence[Node]) -> None:
+    modes = {getattr(value_of(node), "fake_mode", None) for node in program.placeholders}
+    for node in new:
+        if node.op == "get_attr" and not is_weight(node):
+            held: Any = program.graph_module
+            for name in str(node.target).split("."):
+                held = getattr(held, name, None)
+            if isinstance(held, core.FakeTensor) and held.fake_mode in modes:
+                raise InvalidGraph(
+                    f"'{node.target}' was computed from traced values, which hold no numbers. "
+                    "For a function of weights, use tq.derive in the stage REWRITE",
+                    node,
+                )
 
 
 def _stand_ins(new: Sequence[Node], before: Snapshot, present: set[Node]) -> dict[Node, Node]:

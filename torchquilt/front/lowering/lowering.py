@@ -15,6 +15,7 @@ from torchquilt.errors import GuardError
 from torchquilt.front.lowering.aliasing import Aliasing, addressed_inputs
 from torchquilt.front.lowering.aot_wrappers import Runtime, noting
 from torchquilt.front.lowering.backward import Backward, Boxed
+from torchquilt.front.lowering.owned import Lifted, check_unwritten
 from torchquilt.front.lowering.partition import split_joint
 from torchquilt.front.lowering.rerun import Recipe
 from torchquilt.front.lowering.returned import related_outputs
@@ -25,6 +26,7 @@ from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.regions.tidy import tidy
+from torchquilt.transforms.toolkit.derived.supply import Owned
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
 
@@ -73,6 +75,9 @@ class Lowering:
         #: What autograd put around the compiled code.
         self.runtime: Runtime | None = None
         self.unwrapped: dict[Direction, Unwrapped] = {}
+        #: The inputs that passes have added, and the program that takes those too.
+        self.owned = Owned()
+        self._lifted = traced
         self._linked: dict[Direction, Boxed] = {}
         self._saved_outputs = 0
         self._mutated: list[bool] = []
@@ -81,10 +86,12 @@ class Lowering:
         self._forward = Graph()
 
     def through_autograd(
-        self, inputs: Sequence[Any], compile_aten: Callable[[Direction, GraphModule], Boxed]
+        self, lifted: Lifted, compile_aten: Callable[[Direction, GraphModule], Boxed]
     ) -> Callable[..., Any]:
         """The callable for the whole graph. Its backward is compiled when first needed."""
-        self._compile = compile_aten
+        self._compile, self.owned = compile_aten, lifted.owned
+        self._lifted = lifted.program
+        inputs = lifted.inputs[: len(self.traced.placeholders)]
         backend = autograd.aot_autograd(
             inference_compiler=lambda graph, _: compile_aten("inf", graph),
             fw_compiler=lambda graph, _: compile_aten("fwd", graph),
@@ -93,22 +100,25 @@ class Lowering:
             keep_inference_input_mutations=True,
         )
         with noting(lambda runtime: setattr(self, "runtime", runtime), self.backward):
-            compiled: Callable[..., Any] = backend(self.traced.graph_module, inputs)
+            compiled: Callable[..., Any] = backend(lifted.program.graph_module, lifted.inputs)
         if any(isinstance(each, torch.Tensor) and not each.is_leaf for each in inputs):
             self.traced.scope.state[_HOLDS_ACTIVATIONS] = True
         if any(self._mutated) or self._addressed:
             # Where autograd has merged inputs or added some, its positions are not ours.
-            aligned = len(self._mutated) == len(inputs)
-            mutated = {i for i in range(len(inputs)) if not aligned or self._mutated[i]}
-            self.aliasing = Aliasing.of(inputs, mutated, self._addressed)
+            aligned = len(self._mutated) == len(lifted.inputs)
+            written = {i for i in range(len(lifted.inputs)) if not aligned or self._mutated[i]}
+            check_unwritten(self.owned, self.traced, written if aligned else None)
+            own = set(range(len(inputs)))
+            self.aliasing = Aliasing.of(inputs, written & own, self._addressed & own)
         if "fwd" in self._linked:
-            self._plan_reruns(len(inputs))
+            self._plan_reruns(len(lifted.inputs))
         return compiled
 
     def enclose(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Put what stands outside autograd around ``compiled``."""
         if "fwd" in self._linked:
             compiled = self.backward.around(compiled)
+        compiled = self.owned.around(compiled, self.traced.scope, trains="fwd" in self._linked)
         compiled = self.pipeline.enclose(self.traced, compiled)
         return _checked(compiled, self.aliasing, self.traced) if self.aliasing else compiled
 
@@ -140,7 +150,7 @@ class Lowering:
             each.mutates_data or each.requires_grad for each in described[:own]
         ):
             mutated = {i for i, each in enumerate(described[own:]) if each.mutates_data}
-            self.backward.recipe = Recipe(self.traced, self._forward, mutated)
+            self.backward.recipe = Recipe(self._lifted, self._forward, mutated)
             self.backward.outputs = list(self._ports.outputs)
 
     def _prepare_backward(self) -> tuple[Boxed, UnusedOutputs]:
@@ -163,7 +173,7 @@ class Lowering:
 
     def program_of(self, direction: Direction, graph_module: GraphModule) -> Program:
         """One of AOTAutograd's graphs, made ready for the passes."""
-        scope, given = self.traced.scope, self.traced.placeholders
+        scope, given = self.traced.scope, self._lifted.placeholders
         if direction != "bwd":
             described = autograd.TracingContext.get().fw_metadata.input_info
             self._mutated = [each.mutates_data for each in described]

@@ -1,0 +1,1 @@
+"""Tensors that a pass computes from weights, and that follow those weights."""
