@@ -9,6 +9,7 @@ from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
+from torchquilt.transforms.recompute import Recompute
 from torchquilt.transforms.remove_dead_code import RemoveDeadCode
 from torchquilt.transforms.remove_duplicates import RemoveDuplicates
 from torchquilt.transforms.replace_pattern import ReplacePattern
@@ -20,7 +21,7 @@ from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.toolkit.transform import Transform
 
 _PASSES = (
-    *(Buckets, ReplacePattern, MergeLinears),
+    *(Buckets, ReplacePattern, MergeLinears, Recompute),
     *(RemoveDeadCode, RemoveDuplicates, FoldConstants, CastRegions),
     *(ShareRepeats, SplitAt, SplitByModule, Inductor),
     *(CUDAGraphRunner, CheckNaN, TimeRegions),

@@ -1,5 +1,6 @@
 """Where a node came from: the user's source line and the modules around it."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Iterable
@@ -9,10 +10,14 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from torchquilt.regions.canonical import dotted_name
+
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in \S+(?:\n +(?!File ")(\S.*))?')
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (os.path.join(_PACKAGE, "front", ""), os.path.join(_PACKAGE, "compiled.py"), "<quilt")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+#: A module's class, the name of that class, or a path.
+ModuleChoice = type | str
 
 
 class SourceLine(NamedTuple):
@@ -37,6 +42,24 @@ class ModuleCall(NamedTuple):
     def type_name(self) -> str:
         """The class's bare name. A loaded graph knows its classes by dotted name alone."""
         return self.type.rpartition(".")[2] if isinstance(self.type, str) else self.type.__name__
+
+    def is_one_of(self, modules: Iterable[ModuleChoice]) -> bool:
+        """Whether a class, a class's name or a path such as ``"layers.*.mlp"`` fits this call."""
+        return any(map(self._is, modules))
+
+    def _is(self, module: ModuleChoice) -> bool:
+        if isinstance(module, type):
+            if isinstance(self.type, str):
+                return self.type == dotted_name(module)
+            return issubclass(self.type, module)
+        # A star stays within one level, and a path may leave out its first levels.
+        wanted, path = module.split("."), self.path.split(".")
+        tail = path[-len(wanted) :]
+        if module.partition(".")[0].isdigit():
+            tail = path  # or "0" would be the first of every list
+        return module == self.type_name or (
+            len(tail) == len(wanted) and all(map(fnmatch.fnmatchcase, tail, wanted))
+        )
 
 
 def users_line(frames: Iterable[SourceLine]) -> SourceLine | None:

@@ -28,6 +28,7 @@ from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
+from torchquilt.transforms.recompute import Recompute
 from torchquilt.transforms.remove_dead_code import RemoveDeadCode
 from torchquilt.transforms.remove_duplicates import RemoveDuplicates
 from torchquilt.transforms.replace_pattern import ReplacePattern
@@ -37,6 +38,8 @@ from torchquilt.transforms.split_at import SplitAt
 from torchquilt.transforms.split_by_module import SplitByModule
 from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.toolkit.callables import replace_callable, replace_region, wrap_steps
+from torchquilt.transforms.toolkit.checkpoint import checkpoint
+from torchquilt.transforms.toolkit.derive import derive, is_weight
 from torchquilt.transforms.toolkit.find import find_nodes
 from torchquilt.transforms.toolkit.function_pass import FxPass, transform
 from torchquilt.transforms.toolkit.kernel import Kernel
@@ -70,6 +73,7 @@ __all__ = [
     "Program",
     "QuiltError",
     "QuiltWarning",
+    "Recompute",
     "Recording",
     "Region",
     "RemoveDeadCode",
@@ -86,11 +90,14 @@ __all__ = [
     "__version__",
     "aot_compile",
     "backend",
+    "checkpoint",
     "compare",
     "compile",
+    "derive",
     "find_nodes",
     "hookimpl",
     "installed_plugins",
+    "is_weight",
     "load",
     "make_region",
     "merge_regions",

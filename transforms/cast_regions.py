@@ -10,7 +10,8 @@ from torch.fx import Graph, Node
 from torchquilt.errors import QuiltError
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
-from torchquilt.transforms.toolkit.find import ModuleChoice, check_modules, find_nodes, module_call
+from torchquilt.regions.source import ModuleChoice
+from torchquilt.transforms.toolkit.find import check_modules, find_nodes, module_call
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.transform import Stage

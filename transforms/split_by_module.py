@@ -5,8 +5,8 @@ from typing import Any
 
 from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
-from torchquilt.regions.source import modules_of
-from torchquilt.transforms.toolkit.find import ModuleChoice, check_modules, module_call
+from torchquilt.regions.source import ModuleChoice, modules_of
+from torchquilt.transforms.toolkit.find import check_modules, module_call
 from torchquilt.transforms.toolkit.matching import PatternTransform, nearest
 from torchquilt.transforms.toolkit.transform import Stage
 

@@ -1,6 +1,6 @@
 """Find nodes by the op that they call or the module that they ran in."""
 
-import fnmatch
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +9,11 @@ from torch.fx import Node
 
 from torchquilt._compat import core, passes
 from torchquilt.errors import QuiltError
-from torchquilt.regions.canonical import dotted_name
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
-from torchquilt.regions.source import ModuleCall, modules_of
+from torchquilt.regions.source import ModuleCall, ModuleChoice, modules_of
+from torchquilt.transforms.toolkit import selections
 from torchquilt.transforms.toolkit.spelling import check_ops, node_name, op_name
-
-ModuleChoice = type | str
 
 
 def find_nodes(
@@ -25,7 +23,8 @@ def find_nodes(
 
     A module is a class, a class's name, or a path such as ``"layers.*.mlp"``. Leave out either
     to choose by the other alone. After autograd, an op that torch has lowered to others, such as
-    ``F.linear``, finds the nodes that it became.
+    ``F.linear``, finds the nodes that it became. A pass whose choice of ``module`` finds nothing
+    in any program gives a warning.
     """
     modules = [module] if isinstance(module, type | str) else list(module)
     if ops:
@@ -34,13 +33,26 @@ def find_nodes(
         check_modules("find_nodes", modules)
     chosen = OpChoice(ops)
     nodes = where.nodes if isinstance(where, Region) else where.graph_module.graph.nodes
-    return [
+    calling = [
         node
         for node in nodes
-        if node_name(node)
-        and (not ops or chosen.calls(node) or chosen.lowered_call(node))
-        and (not modules or module_call(node, modules))
+        if node_name(node) and (not ops or chosen.calls(node) or chosen.lowered_call(node))
     ]
+    found = [node for node in calling if not modules or module_call(node, modules)]
+    if modules and isinstance(where, Program):
+        what = " or ".join(map(op_name, ops)) or "op"
+        names = [getattr(each, "__name__", str(each)) for each in modules]
+        miss = None if found else functools.partial(_miss, what, names, calling)
+        selections.note(where, f"{what} in {' or '.join(map(repr, names))}", miss)
+    return found
+
+
+def _miss(what: str, names: Sequence[str], calling: Sequence[Node]) -> tuple[float, str]:
+    calls = dict.fromkeys(call for node in calling for call in modules_of(node))
+    likeness, name = selections.nearest_module(names, calls)
+    if not name:
+        return likeness, f"No submodule has any {what}."
+    return likeness, f"The nearest module{f' with {what}' * (what != 'op')} is {name!r}."
 
 
 class OpChoice:
@@ -91,19 +103,4 @@ def check_modules(owner: str, modules: Sequence[Any]) -> None:
 def module_call(node: Node, modules: Sequence[ModuleChoice]) -> ModuleCall | None:
     """The innermost call of one of ``modules`` that ``node`` ran in."""
     calls = reversed(modules_of(node))
-    return next((call for call in calls if any(_is(call, each) for each in modules)), None)
-
-
-def _is(call: ModuleCall, module: ModuleChoice) -> bool:
-    if isinstance(module, type):
-        if isinstance(call.type, str):
-            return call.type == dotted_name(module)
-        return issubclass(call.type, module)
-    # A star stays within one level, and a path may leave out its first levels.
-    wanted, path = module.split("."), call.path.split(".")
-    tail = path[-len(wanted) :]
-    if module.partition(".")[0].isdigit():
-        tail = path  # or "0" would be the first of every list
-    return module == call.type_name or (
-        len(tail) == len(wanted) and all(map(fnmatch.fnmatchcase, tail, wanted))
-    )
+    return next((call for call in calls if call.is_one_of(modules)), None)

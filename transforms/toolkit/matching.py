@@ -9,6 +9,7 @@ from typing import Any
 from torchquilt.errors import QuiltWarning
 from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.scope import Scope
+from torchquilt.transforms.toolkit import selections
 from torchquilt.transforms.toolkit.transform import Transform
 
 _NEVER = "never matched"
@@ -31,7 +32,10 @@ class PatternTransform(Transform):
         record.matches = matches
         tally.matches += matches
         if not tally.matches:
-            tally.misses.append((record, cause() if callable(cause) else cause))
+            given = cause() if callable(cause) else cause
+            if chosen := selections.cause_in(program):
+                given = NearMiss(f"{given} {chosen}".strip())
+            tally.misses.append((record, given))
         while tally.matches and tally.misses:
             missed, _ = tally.misses.pop()
             missed.notes[:] = [note for note in missed.notes if not note.startswith(_NEVER)]
@@ -42,7 +46,7 @@ class PatternTransform(Transform):
             return
         tally.warned = True
         # Of several graphs, the one that came nearest has the most to say.
-        record, cause = max(tally.misses, key=lambda miss: isinstance(miss[1], NearMiss))
+        record, cause = max(tally.misses, key=lambda miss: getattr(miss[1], "nearness", ()))
         record.notes.append(f"{_NEVER}. {cause}".strip())
         message = f"{self.as_code()} never matched in the graphs traced so far. {cause}"
         warnings.warn(message.strip(), QuiltWarning, stacklevel=2)
@@ -53,6 +57,9 @@ class PatternTransform(Transform):
 
 class NearMiss(str):
     """A cause that points at something in the graph, and so is worth more than a general one."""
+
+    #: Of two, the nearer has more.
+    nearness: tuple[int, ...] = (0,)
 
 
 def nearest(kind: str, wanted: Iterable[str], present: Iterable[str]) -> str:

@@ -2,23 +2,29 @@
 
 from typing import Any
 
-from torchquilt._compat import core
+from torchquilt._compat import core, passes
 from torchquilt.transforms.toolkit.naming import name_of, named
-from torchquilt.transforms.toolkit.transform import Transform, options_of
 
 
 class _Name(str):
     """Stands for what it names."""
 
 
-def reduced(transform: Transform) -> tuple[Any, ...]:
+def holds_ops(options: Any) -> bool:
+    """Whether ``pickle`` would fail on an op among ``options``."""
+    kinds = core.OpOverload, core.OpOverloadPacket, passes.CustomOpDef
+    return any(isinstance(each, kinds) for each in core.pytree.tree_leaves(options))
+
+
+def reduced(transform: Any) -> tuple[Any, ...]:
     """What ``__reduce__`` returns, to build ``transform`` again from its options."""
 
     def by_name(value: Any) -> Any:
         return _Name(name) if callable(value) and (name := name_of(value)) else value
 
-    return _rebuilt, (type(transform), core.pytree.tree_map(by_name, options_of(transform)))
+    options = type(transform).options(transform)
+    return _rebuilt, (type(transform), core.pytree.tree_map(by_name, options))
 
 
-def _rebuilt(cls: type[Transform], options: dict[str, Any]) -> Transform:
+def _rebuilt(cls: Any, options: dict[str, Any]) -> Any:
     return cls.from_options(core.pytree.tree_map_only(_Name, named, options))

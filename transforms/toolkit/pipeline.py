@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torchquilt._compat import core
 from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import PassRecord, Program
 from torchquilt.regions.scope import Scope
+from torchquilt.transforms.toolkit import selections
 from torchquilt.transforms.toolkit.blame import blamed, defined_at, describe
 from torchquilt.transforms.toolkit.naming import code_of
 from torchquilt.transforms.toolkit.pass_list import (
@@ -115,6 +117,7 @@ class Pipeline(Transform):
     def check_call(self, scope: Scope) -> None:
         for each in self:
             each.check_call(scope)
+        selections.warn_of_empty(scope)
 
 
 def _is_list(value: Any) -> bool:
@@ -127,7 +130,11 @@ def _run(transform: Transform, program: Program) -> None:
     record = PassRecord(str(transform.name), regions_before=len(program.regions))
     program.history.append(record)
     start, before = time.perf_counter(), Snapshot(program)
-    with blamed(transform, program):
+    with (
+        blamed(transform, program),
+        selections.made_by(transform, program.scope),
+        core.unset_fake_temporarily(),  # a tensor that a pass makes is real, in every stage
+    ):
         result = transform.apply(program)
     if not isinstance(result, Program):
         returned = "None" if result is None else f"a {type(result).__name__}"

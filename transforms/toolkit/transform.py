@@ -7,12 +7,13 @@ import enum
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex
 
 from torchquilt.regions.display import Displayed
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Scope
 from torchquilt.transforms.toolkit.naming import call_code, code_of
+from torchquilt.transforms.toolkit.pickling import holds_ops, reduced
 
 
 class Stage(enum.IntEnum):
@@ -124,6 +125,12 @@ class Transform(Displayed, ABC):
 
     def __repr__(self) -> str:
         return self.as_code()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        is_plain = _is_dataclass(type(self)) and callable(self.options)
+        if is_plain and holds_ops(self.options()):
+            return reduced(self)
+        return super().__reduce_ex__(protocol)
 
 
 def options_of(transform: Transform) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
+from torchquilt.front.lowering.draws import keep_draws
 from torchquilt.regions.effects import can_cross, draws, is_op, memory_of, viewed_by
 from torchquilt.regions.program import results_of
 
@@ -23,6 +24,7 @@ def split_joint(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphM
     joint.graph.eliminate_dead_code()
     if autograd.config.cse:
         joint.graph = _without_duplicates(joint.graph)
+    keep_draws(filter(_may_draw, joint.graph.nodes))
     drawn = _pin_draws(joint.graph)
     returned = results_of(joint.graph)[: options["num_fwd_outputs"]]
     visible = {*joint.graph.find_nodes(op="placeholder"), *returned}
