@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchquilt.regions.canonical import digest, node_lines, value_text
 from torchquilt.regions.display import Displayed
-from torchquilt.regions.effects import memory_of, written_by
+from torchquilt.regions.effects import draws, is_ordered, is_random, memory_of, written_by
 from torchquilt.regions.port import Port
 from torchquilt.regions.source import ModuleCall, SourceLine, modules_of, source_of
 from torchquilt.regions.symbols import symbols_of
@@ -119,6 +119,13 @@ class Region(Displayed):
     def is_dynamic(self) -> bool:
         """Whether any size in it is symbolic."""
         return any(symbols_of(node.meta.get("val")) for node in [*_nodes(self.inputs), *self.nodes])
+
+    @cached_property
+    def is_pure(self) -> bool:
+        """Whether it only computes its outputs: it writes to nothing, draws nothing, and calls no
+        op from outside torch, which might."""
+        opaque = (node for node in self.nodes if is_ordered(node) and not is_random(node))
+        return not any(opaque) and not any(draws(node) or written_by(node) for node in self.nodes)
 
     @cached_property
     def source(self) -> tuple[SourceLine, ...]:

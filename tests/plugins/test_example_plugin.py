@@ -1,4 +1,4 @@
-"""The example plugin installs into a new environment, is found there, and passes its own tests."""
+"""Each example plugin installs into a new environment, is found there, and passes its tests."""
 
 import re
 import shutil
@@ -20,7 +20,11 @@ def test_the_example_plugin_installs_and_passes_its_tests(tmp_path):
     install_and_test(EXAMPLE, tmp_path)
 
 
-def install_and_test(example, tmp_path):
+def test_the_onnx_plugin_installs_and_passes_its_tests(tmp_path):
+    install_and_test(ROOT / "examples" / "quilt-onnx", tmp_path, 4, "OnnxRuntime")
+
+
+def install_and_test(example, tmp_path, tests=6, transform="FuseSwiGLU"):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     source, home = shutil.copytree(example, tmp_path / "source"), tmp_path / "venv"
@@ -40,9 +44,9 @@ def install_and_test(example, tmp_path):
         return done.stdout
 
     run("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", ".")
-    assert "6 passed" in run("-m", "pytest", "-q", "-p", "no:logging", "tests")
+    assert f"{tests} passed" in run("-m", "pytest", "-q", "-p", "no:logging", "tests")
     listed = run("-c", "from torchquilt.cli import main; main(['plugins'])")
-    assert "quilt-swiglu" in listed and "FuseSwiGLU" in listed
+    assert example.name in listed and transform in listed
 
 
 def test_the_tutorial_shows_the_examples_own_code():
