@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -82,15 +81,6 @@ class Program(Displayed):
     def results(self) -> list[Any]:
         """The graph's outputs: nodes, and constants such as None."""
         return results_of(self.graph_module.graph)
-
-    @contextlib.contextmanager
-    def showing(self, examples: Sequence[Any]) -> Iterator[None]:
-        """Have ``examples`` for a while. Kept for longer, they would hold a call's tensors."""
-        self.examples = examples
-        try:
-            yield
-        finally:
-            self.examples = ()
 
     def arrange(self, groups: Sequence[tuple[Sequence[Node], Region | None]]) -> list[Region]:
         """Make ``groups`` the regions, in this order, which the caller has made valid.

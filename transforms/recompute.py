@@ -19,8 +19,9 @@ from torchquilt.transforms.toolkit.transform import Stage
 class Recompute(PatternTransform):
     """Computes the chosen ops and modules again in the backward, instead of saving their values.
 
-    An op is as for ``SplitAt``, and a module as for ``SplitByModule``. Each call of a module saves
-    only its inputs and its dropout masks, so gradients and random numbers stay as they were.
+    An op is as for ``SplitAt``, and a module as for ``SplitByModule``; with neither, each
+    numbered module, such as ``layers.0``. Each call of a module saves only its inputs and its
+    dropout masks, so gradients and random numbers stay as they were.
     """
 
     stage = Stage.REWRITE
@@ -29,16 +30,16 @@ class Recompute(PatternTransform):
     def __init__(self, *ops_or_modules: Any) -> None:
         if len(ops_or_modules) == 1 and isinstance(ops_or_modules[0], list | tuple):
             ops_or_modules = tuple(ops_or_modules[0])
-        if not ops_or_modules or not all(map(_is_choice, ops_or_modules)):
+        if not all(map(_is_choice, ops_or_modules)):
             raise QuiltError(
                 "Recompute takes ops, module classes, their names or paths, as in "
-                "Recompute(F.gelu) or Recompute('layers.*'); not a module itself, or nothing."
+                "Recompute(F.gelu) or Recompute('layers.*'); not a module itself."
             )
         object.__setattr__(self, "ops_or_modules", ops_or_modules)
 
     def apply(self, program: Program) -> Program:
         # A name may be that of an op or of a module.
-        modules = [each for each in self.ops_or_modules if isinstance(each, str | type)]
+        modules = [e for e in self.ops_or_modules or ["[0-9]*"] if isinstance(e, str | type)]
         ops = [each for each in self.ops_or_modules if not isinstance(each, type)]
         groups: dict[ModuleCall | None, list[Node]] = {}
         inside = find_nodes(program, module=modules) if modules else []

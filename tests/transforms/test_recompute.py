@@ -48,9 +48,7 @@ def kept_by_autograd(model, inputs):
 def test_a_module_saves_only_its_input_and_its_draws(sharing, device):
     model = nn.Sequential(Block(), Block(), Block()).to(device)
     x = torch.randn(64, 8, device=device)
-    fast = testing.assert_matches_eager(
-        model, x, [tq.Recompute(Block), *sharing, "CUDAGraphRunner"]
-    )
+    fast = testing.assert_matches_eager(model, x, [tq.Recompute(), *sharing, "CUDAGraphRunner"])
     each = x.nbytes + 64 * 64 + 64 * 4
     assert 3 * each <= saved_bytes(fast) < 3 * each + 64 * 64
     assert fast.stats.replays > 0 and fast.stats.fallbacks == 0
@@ -79,6 +77,6 @@ def test_a_choice_that_finds_nothing_warns_once_with_the_nearest():
     with pytest.warns(tq.QuiltWarning, match="nearest module is '0.norm'") as caught:
         tq.compile(nn.Sequential(Block()), [tq.Recompute("*.nrom")])(torch.randn(4, 8))
     assert len(caught) == 1
-    for mistake in (), (Block(),), (3,):
+    for mistake in (Block(),), (3,):
         with pytest.raises(tq.QuiltError, match="Recompute takes ops"):
             tq.Recompute(*mistake)

@@ -78,8 +78,9 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             pair_with_forward(program)
             return lowering.finish(program)  # WRAP, where a loaded program joins in
 
-    with traced.showing(inputs):
-        pipeline.run_stages(traced, Stage.REWRITE)
+    traced.examples = inputs
+    pipeline.run_stages(traced, Stage.REWRITE)
+    traced.examples = ()
     # Without this, torch removes a draw whose result is unused, and later draws differ.
     with autograd.inductor_config.patch(fallback_random=True):
         with autograd_settings(), blamed_for_edits(list(pipeline), traced):
