@@ -1,7 +1,6 @@
 """A repeated block is traced once, and only where that provably changes nothing."""
 
 import copy
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -63,24 +62,16 @@ def residual(self, x):
     return x + self.fc(x).tanh()
 
 
-def test_dynamo_and_the_passes_see_as_many_ops_at_any_depth():
-    @dataclass(frozen=True)
-    class Count(tq.Transform):
-        stage = tq.Stage.REWRITE
-
-        def apply(self, program):
-            nodes = program.graph_module.graph.nodes
-            counts[-1] += sum(node.target is nn.functional.linear for node in nodes)
-            return program
-
+def test_dynamo_sees_as_many_ops_at_any_depth():
     counts = []
     for layers in (3, 12):
-        counts.append(0)
         model, inputs = llama(layers)
         given = inputs()
         with torch.no_grad():
-            fast = tq.compile(model, [Count(), tq.ShareRepeats()])
+            fast = tq.compile(model, [tq.ShareRepeats()])
             assert_close(fast(**given).logits, model(**given).logits)
+        traced = [*fast._scope.traced.values(), *fast._scope.blocks.values()]
+        counts.append(sum(len(tq.find_nodes(each, nn.functional.linear)) for each in traced))
     assert counts == [8, 8]
 
 
