@@ -1,6 +1,7 @@
 """A repeated block is traced once, and only where that provably changes nothing."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
