@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torchquilt._compat import core
+from torchquilt._compat.fields import schema_of
 
 aten = torch.ops.aten
 #: These take places in a storage, wherever in it their argument starts.
@@ -29,7 +30,7 @@ def packet_of(node: Node) -> Any:
 def _annotated(op: Any, writes: bool) -> tuple[tuple[int, str], ...]:
     return tuple(
         (position, argument.name)
-        for position, argument in enumerate(op._schema.arguments)
+        for position, argument in enumerate(schema_of(op).arguments)
         if argument.alias_info is not None and argument.alias_info.is_write == writes
     )
 
@@ -96,7 +97,7 @@ def draws(node: Node) -> bool:
     if not is_random(node):
         return False
     target: Any = node.target
-    for position, argument in enumerate(target._schema.arguments):
+    for position, argument in enumerate(schema_of(target).arguments):
         if argument.name == "dropout_p":
             given = dict(enumerate(node.args)).get(position, node.kwargs.get("dropout_p", 0))
             return bool(given != 0)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from torchquilt._compat.fields import has_symbolic_sizes
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -14,7 +16,7 @@ def symbols_of(value: Any) -> list[Any]:
     if isinstance(value, SYMBOLIC):
         return sorted(value.node.expr.free_symbols, key=str)
     if isinstance(value, torch.Tensor):
-        if not value._has_symbolic_sizes_strides:
+        if not has_symbolic_sizes(value):
             return []
         value = [*value.shape, *(value.stride() if value.layout is torch.strided else ())]
     if isinstance(value, tuple | list):

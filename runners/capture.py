@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchquilt._compat import capture as private
+from torchquilt._compat.fields import is_zero_tensor
 from torchquilt.regions.display import Displayed
 from torchquilt.regions.link import consumer
 from torchquilt.regions.port import Port
@@ -155,5 +156,5 @@ def _refuse_oddities(
             raise Uncapturable(f"{name} is on {value.device}, and the capture on {device}")
         if value.is_quantized:
             raise Uncapturable(f"{name} is a quantized tensor")
-        if value._is_zerotensor() or (value.numel() and not value.untyped_storage().nbytes()):
+        if is_zero_tensor(value) or (value.numel() and not value.untyped_storage().nbytes()):
             raise Uncapturable(f"{name} has no memory")

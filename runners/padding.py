@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from torchquilt._compat import capture as private
 from torchquilt._compat import core
+from torchquilt._compat.fields import version_of
 from torchquilt.errors import QuiltError
 from torchquilt.regions.port import NAME
 from torchquilt.regions.program import Program
@@ -120,7 +121,7 @@ def _refusals(traced: Program, padded: set[Any]) -> Iterator[str]:
     for node in traced.placeholders:
         if dims(value := _value(node)):
             name = node.meta.get(NAME, node.name)
-            if value._version or any(core.is_alias_of(value, result) for result in results):
+            if version_of(value) or any(core.is_alias_of(value, result) for result in results):
                 yield f"the graph changes {name} in place or returns a view of it"
     for value in [*results, *map(_value, traced.placeholders)]:
         sizes: list[Any] = [value.shape[dim] for dim in dims(value)]

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from torchquilt._compat.fields import identity_of
 from torchquilt._native.library import Native
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def _open(path: Path) -> ctypes.PyDLL:
         function.argtypes, function.restype = [ctypes.py_object], ctypes.py_object
     code.tq_start.argtypes, code.tq_start.restype = [ctypes.py_object] * 2, ctypes.c_void_p
     probe = torch.Tensor()
-    if code.tq_start(torch.Tensor, probe) != probe._cdata:
+    if code.tq_start(torch.Tensor, probe) != identity_of(probe):
         raise OSError("this torch lays its tensors out in another way")
     return code
 

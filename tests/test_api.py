@@ -1,5 +1,6 @@
 """The public names are pinned, documented and quick to import, and the torch seam holds."""
 
+import ast
 import importlib
 import pkgutil
 import re
@@ -82,11 +83,30 @@ def test_a_private_name_that_has_moved_is_an_error_that_says_so():
         find("gone")
 
 
-@pytest.mark.parametrize("table", [each.name for each in pkgutil.iter_modules(_compat.__path__)])
+TABLES = [each.name for each in pkgutil.iter_modules(_compat.__path__) if each.name != "fields"]
+
+
+@pytest.mark.parametrize("table", TABLES)
 def test_every_private_name_resolves_on_this_torch(table):
     module = importlib.import_module(f"torchquilt._compat.{table}")
     absent = () if torch.version.cuda else getattr(module, "CUDA_ONLY", ())
     assert all(getattr(module, name) is not None for name in module.NAMES if name not in absent)
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_the_private_names_that_are_listed_are_those_that_are_used(table):
+    module, used = importlib.import_module(f"torchquilt._compat.{table}"), set()
+    folders = ("torchquilt", "regions", "runners", "transforms", "plugins")
+    for file in (file for folder in folders for file in (ROOT / folder).rglob("*.py")):
+        text = file.read_text()
+        imported = rf"^from torchquilt\._compat import .*\b{table}\b(?: as (\w+))?"
+        if found := re.search(imported, text, re.MULTILINE):
+            reads = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute))
+            alias = found[1] or table
+            used.update(node.attr for node in reads if getattr(node.value, "id", None) == alias)
+    used.update(re.findall(r'(?:_find\("| module\.)(\w+)', Path(module.__file__).read_text()))
+    assert used - {*module.NAMES, *vars(module)} == set()
+    assert set(module.NAMES) - used == set()
 
 
 def test_an_untested_torch_gets_one_warning(monkeypatch):

@@ -52,7 +52,7 @@ def _torch() -> Check:
 
 def _compiler() -> Check:
     names = inductor.config.cpp.cxx
-    paths = (name and shutil.which(name) for name in ([names] if type(names) is str else names))
+    paths = (name and shutil.which(name) for name in ([names] if isinstance(names, str) else names))
     if path := next(filter(None, paths), None):
         try:
             asked = subprocess.run([path, "--version"], capture_output=True, timeout=30, check=True)

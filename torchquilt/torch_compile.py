@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 from torch.fx import GraphModule
 
 from torchquilt._compat import autograd, dynamo
+from torchquilt._compat.fields import GLOBAL_HOOKS
 from torchquilt.errors import QuiltError
 from torchquilt.front.backend import Backend
 from torchquilt.front.names import Names
 from torchquilt.front.tracing.frame import line_of, summary
-from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.plugins import registry
 from torchquilt.regions.scope import Trace
 from torchquilt.transforms.toolkit.pipeline import Pipeline

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from torchquilt._compat.fields import function_of
 from torchquilt.errors import QuiltError, TransformError
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import source_of
@@ -235,7 +236,7 @@ def _parameters(function: Any) -> list[inspect.Parameter] | None:
     function = function.function if isinstance(function, Kernel) else function
     function = function.forward if isinstance(function, torch.nn.Module) else function
     try:
-        found = list(inspect.signature(getattr(function, "_init_fn", function)).parameters.values())
+        found = list(inspect.signature(function_of(function)).parameters.values())
     except (TypeError, ValueError):
         return None
     open_ended = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in found)

@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+from torchquilt._compat.fields import version_of
 from torchquilt.regions.region import AtenCallable
 from torchquilt.runners.driver import GraphDriver, Recording
 
@@ -52,9 +53,9 @@ class DriverConformance:
 
     def test_a_replay_moves_no_version_counter(self) -> None:
         for recording, (x,) in self._recordings(lambda x: [x.add_(1) * 2], self._random()):
-            before = x._version, recording.outputs[0]._version
+            before = version_of(x), version_of(recording.outputs[0])
             recording.replay()
-            assert (x._version, recording.outputs[0]._version) == before
+            assert (version_of(x), version_of(recording.outputs[0])) == before
 
     def test_random_numbers_follow_the_seed_and_recording_draws_none(self) -> None:
         def work(x: torch.Tensor) -> Sequence[Any]:

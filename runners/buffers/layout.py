@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchquilt._compat import capture as private
+from torchquilt._compat.fields import identity_of
 
 #: The address of a tensor's first element.
 address: Callable[[Tensor], int] = Tensor.data_ptr
@@ -31,8 +32,7 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 def storage_id(tensor: Tensor) -> int:
     """A number that is the same for all tensors on one storage, while that storage lives."""
-    identity: int = tensor.untyped_storage()._cdata
-    return identity
+    return identity_of(tensor.untyped_storage())
 
 
 def extent(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchquilt._compat.fields import identity_of
 from torchquilt.runners.buffers.layout import related
 from torchquilt.runners.buffers.memory import Lendable, PoolMemory
 from torchquilt.runners.driver import GraphDriver
@@ -65,7 +66,7 @@ class ReplayLoan(Loan):
         self.tensors = [
             t for (front, _), outputs in groups for t in related(front, outputs.values())
         ]
-        self.storage_ids = [lendable.front._cdata for lendable, _ in groups]
+        self.storage_ids = [identity_of(lendable.front) for lendable, _ in groups]
         #: Tensors that are kept until the next look, so that autograd copies them into ``.grad``.
         self.shielded: list[Tensor] = []
         self._probes_by_group = [memory.probes(lendable.front, is_result) for lendable, _ in groups]

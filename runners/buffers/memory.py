@@ -8,6 +8,7 @@ import torch
 from torch import UntypedStorage
 
 from torchquilt._compat import capture as private
+from torchquilt._compat.fields import identity_of
 
 
 class Lendable(NamedTuple):
@@ -52,7 +53,7 @@ class PoolMemory:
 
     def probes(self, front: UntypedStorage, is_result: bool) -> list[Callable[[], object]]:
         """Quick functions, of which one changes its answer while ``front`` is not back."""
-        return [partial(private.storage_use_count, front._cdata)]
+        return [partial(private.storage_use_count, identity_of(front))]
 
     def note_readers(self, fronts: Sequence[UntypedStorage], queues: set[Any]) -> None:
         """Add to ``queues`` each one that the borrower says is at work on these storages."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchquilt._compat.fields import identity_of
 from torchquilt.runners.buffers.layout import (
     Batch,
     Layout,
@@ -168,7 +169,7 @@ def by_storage(results: Sequence[Any], given: Storages) -> list[dict[int, Tensor
         if type(value) is Tensor and value.untyped_storage().nbytes():
             groups.setdefault(storage_id(value), {})[i] = value
     for storage in given:
-        groups.pop(storage._cdata, None)
+        groups.pop(identity_of(storage), None)
     return list(groups.values())
 
 

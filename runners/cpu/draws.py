@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat.fields import schema_of
+
 aten = torch.ops.aten
 
 
@@ -35,7 +37,7 @@ def _dropout(generator: torch.Generator, x: torch.Tensor, p: float, train: bool 
 
 
 def _names(op: Any) -> Sequence[str]:
-    return [argument.name for argument in op._schema.arguments]
+    return [argument.name for argument in schema_of(op).arguments]
 
 
 @lru_cache(maxsize=256)
@@ -43,7 +45,9 @@ def _with_generator(op: Any) -> Any:
     """The overload that differs from ``op`` at most in taking a generator."""
 
     def others(overload: Any) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+        return [
+            (a.name, str(a.type)) for a in schema_of(overload).arguments if a.name != "generator"
+        ]
 
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return next(

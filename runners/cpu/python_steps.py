@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core
+from torchquilt._compat.fields import schema_of
 from torchquilt.errors import QuiltError
 from torchquilt.runners.cpu.trace import Step, View, flatten, replace
 
@@ -56,10 +57,10 @@ def _out_variant(op: Any, contiguous: bool) -> tuple[Any, str] | None:
     listed = contiguous and op.overloadpacket.__name__ in _WRITE_THROUGH
     if op.namespace != "aten" or not (listed or torch.Tag.pointwise in op.tags):
         return None
-    wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    wanted = [(argument.name, str(argument.type)) for argument in schema_of(op).arguments]
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
-        arguments = other._schema.arguments
+        arguments = schema_of(other).arguments
         # A generated overload only calls the plain one and copies.
         if torch.Tag.generated in other.tags or not (arguments and arguments[-1].is_out):
             continue

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torchquilt._compat import core, cpu
+from torchquilt._compat.fields import is_zero_tensor, schema_of
 from torchquilt.errors import QuiltError
 from torchquilt.regions.link import Joined
 from torchquilt.regions.region import AtenCallable, Region
@@ -40,7 +41,7 @@ def trace(
     return recorder.steps, replace(results, torch.Tensor, recorder.view)
 
 
-class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
+class Recorder(cpu.TorchDispatchMode):
     """Notes each operator and kernel as it runs. A view is no step: it is resolved at each use.
 
     It keeps no intermediate alive, so recording needs no more memory than a plain run does, plus
@@ -50,7 +51,7 @@ class Recorder(cpu.TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._contents: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
@@ -214,7 +215,7 @@ def _written_names(op: Any) -> tuple[str, ...]:
 
 
 def _declared_writes(op: Any) -> tuple[str, ...]:
-    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return tuple(a.name for a in schema_of(op).arguments if a.alias_info and a.alias_info.is_write)
 
 
 def _has_effect(step: Step) -> bool:
@@ -234,7 +235,7 @@ def _require_plain(tensor: torch.Tensor) -> None:
         kind = f"a tensor on {tensor.device}"
     elif tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         kind = "a sparse, nested, quantized or packed tensor"
-    elif tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+    elif tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor):
         kind = "a lazily conjugated, negated or zeroed tensor"
     else:
         return

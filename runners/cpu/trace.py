@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat.fields import schema_of
 from torchquilt.runners.cpu.kernel import Kernel
 
 
@@ -91,7 +92,7 @@ class Step:
     def named(self) -> dict[str, Any]:
         """An operator's arguments by name, defaults included."""
         op: Any = self.function
-        arguments = op._schema.arguments
+        arguments = schema_of(op).arguments
         named = {argument.name: argument.default_value for argument in arguments}
         return named | dict(zip(named, self.args, strict=False)) | dict(self.kwargs)
 

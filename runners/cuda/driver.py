@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import capture as private
+from torchquilt._compat.fields import identity_of
 from torchquilt.runners.cuda.graphs import Graphs
 from torchquilt.runners.cuda.memory import CudaPool, free_memory, spare_memory
 from torchquilt.runners.cuda.waits import Waits
@@ -114,4 +115,4 @@ class CudaDriver(GraphDriver):
 
 def _storage_sizes(values: Sequence[Any]) -> dict[int, int]:
     storages = (value.untyped_storage() for value in values if isinstance(value, torch.Tensor))
-    return {storage._cdata: storage.nbytes() for storage in storages}
+    return {identity_of(storage): storage.nbytes() for storage in storages}

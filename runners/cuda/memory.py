@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchquilt._compat import capture as private
+from torchquilt._compat.fields import identity_of
 from torchquilt.runners.buffers.memory import Lendable, PoolMemory
 from torchquilt.runners.cuda.graphs import Graphs, fit_for_a_pool
 from torchquilt.runners.cuda.streams import READERS, RecordStreamListener, on_side_stream
@@ -59,7 +60,7 @@ class CudaPool(PoolMemory):
         """Whether ``block`` was allocated here, and is not a constant or an op's own memory."""
         start = block.data_ptr()
         inside = any(0 <= start - s["address"] < s["total_size"] for s in self._snapshot())
-        return inside and private.has_standard_deleter(block._cdata)
+        return inside and private.has_standard_deleter(identity_of(block))
 
     @contextlib.contextmanager
     def _allocating(self) -> Iterator[None]:
@@ -77,7 +78,7 @@ class CudaPool(PoolMemory):
 
     def unpin(self, block: UntypedStorage) -> bool:
         if self._owns(block):
-            private.free_and_remove_deleter(block._cdata)
+            private.free_and_remove_deleter(identity_of(block))
             vars(block)["torchquilt_pool"] = self  # it owns nothing now, and this keeps its memory
         return True
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat.fields import schema_of
 from torchquilt.regions.link import consumer
 from torchquilt.regions.region import Region, RegionCallable
 
@@ -35,7 +36,7 @@ def accept_either_seed(region: Region) -> None:
     seeds = set()
     for node in region.nodes:
         if "efficient_attention_backward" in str(node.target):
-            names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+            names = [argument.name for argument in schema_of(node.target).arguments]  # type: ignore[arg-type]
             given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
             if given["dropout_p"]:
                 seeds.update([given["philox_seed"], given["philox_offset"]])

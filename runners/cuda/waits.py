@@ -23,7 +23,7 @@ _WAITED = "called a synchronizing CUDA operation"
 _REMEMBERED = 4096
 
 
-class _Mode(cpu.TorchDispatchMode):  # type: ignore[misc]
+class _Mode(cpu.TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -32,7 +32,7 @@ class _Mode(cpu.TorchDispatchMode):  # type: ignore[misc]
         return False
 
     def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handle = handle
 
     def __torch_dispatch__(

@@ -1,9 +1,12 @@
 """torch's private names, resolved on first use so that importing torchquilt stays quick.
 
-Each module here is a table from our name to ``"module:attribute"``. Write ``core.OpOverload``
-at the place of use; ``from core import OpOverload`` would resolve it at import.
+A module here lists its names as imports under ``TYPE_CHECKING``, so that they have torch's own
+types, and these lines are read when a name is first used. A table of ``"module:attribute"`` holds
+those for which torch has no usable type. Write ``core.OpOverload`` at the place of use;
+``from core import OpOverload`` would resolve it at import.
 """
 
+import ast
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -30,26 +33,39 @@ def warn_if_untested() -> None:
 
 
 def lazy_names(
-    namespace: dict[str, Any], table: Mapping[str, str | tuple[str, ...]]
+    namespace: dict[str, Any], untyped: Mapping[str, str] | None = None
 ) -> Callable[[str], Any]:
-    """Make a module's ``__getattr__``. A tuple lists the places where a name has lived."""
+    """Make a module's ``__getattr__``, for its imports under ``TYPE_CHECKING`` and ``untyped``."""
+
+    @cache
+    def table() -> dict[str, str]:
+        return {**_typed_names(namespace), **(untyped or {})}
 
     def find(name: str) -> Any:
-        if name not in table:
+        if name == "NAMES":
+            return tuple(table())
+        if name.startswith("__") or name not in table():
             raise AttributeError(name)
-        entry = table[name]
-        places = (entry,) if isinstance(entry, str) else entry
-        for place in places:
-            try:
-                namespace[name] = resolve_name(place)
-            except (ImportError, AttributeError):
-                continue
-            return namespace[name]
-        raise QuiltError(
-            f"torchquilt needs the private name {places[0].replace(':', '.')}, which has moved in "
-            f"torch {torch.__version__}. Upgrade torchquilt, or install one of the torch "
-            f"releases that it is tested with: {', '.join(TESTED_TORCH)}."
-        )
+        try:
+            namespace[name] = resolve_name(table()[name])
+        except (ImportError, AttributeError) as error:
+            raise QuiltError(
+                f"torchquilt needs the private name {table()[name].replace(':', '.')}, which has "
+                f"moved in torch {torch.__version__}. Upgrade torchquilt, or install one of the "
+                f"torch releases that it is tested with: {', '.join(TESTED_TORCH)}."
+            ) from error
+        return namespace[name]
 
-    namespace["NAMES"] = tuple(table)
     return find
+
+
+def _typed_names(namespace: dict[str, Any]) -> dict[str, str]:
+    source = namespace["__loader__"].get_source(namespace["__name__"]) if namespace else ""
+    blocks = (node.body for node in ast.parse(source).body if isinstance(node, ast.If))
+    return {
+        alias.asname or alias.name: f"{line.module}.{alias.name}"
+        for block in blocks
+        for line in block
+        if isinstance(line, ast.ImportFrom)
+        for alias in line.names
+    }

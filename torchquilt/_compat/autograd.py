@@ -1,46 +1,41 @@
 """AOTAutograd."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchquilt._compat import lazy_names
+
+if TYPE_CHECKING:
+    from torch._C import _DisableAutocast as DisableAutocast
+    from torch._C._functorch import get_interpreter_stack as func_transforms
+    from torch._C._functorch import get_unwrapped as func_unwrapped
+    from torch._C._functorch import is_functorch_wrapped_tensor as is_func_wrapper
+    from torch._dynamo.backends.common import aot_autograd as aot_autograd
+    from torch._dynamo.variables.misc import AutogradFunctionVariable as FunctionVariable
+    from torch._functorch import config as config
+    from torch._functorch import partitioners as partitioners
+    from torch._functorch._aot_autograd import graph_compile as graph_compile
+    from torch._functorch._aot_autograd.descriptors import PlainAOTInput as PlainAOTInput
+    from torch._functorch._aot_autograd.descriptors import PlainAOTOutput as PlainAOTOutput
+    from torch._functorch._aot_autograd.descriptors import (
+        SubclassGetAttrAOTInput as SubclassGetAttrAOTInput,
+    )
+    from torch._functorch.aot_autograd import aot_module_simplified as aot_module_simplified
+    from torch._functorch.autograd_function import autograd_function_apply as function_apply
+    from torch._functorch.compile_utils import fx_graph_cse as cse
+    from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
+    from torch._guards import tracing as tracing
+    from torch._inductor import config as inductor_config
 
 _find = lazy_names(
     globals(),
     {
-        "DisableAutocast": "torch._C:_DisableAutocast",
-        "FunctionVariable": "torch._dynamo.variables.misc:AutogradFunctionVariable",
-        "PlainAOTInput": "torch._functorch._aot_autograd.descriptors:PlainAOTInput",
-        "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors:PlainAOTOutput",
-        "SubclassGetAttrAOTInput": (
-            "torch._functorch._aot_autograd.descriptors:SubclassGetAttrAOTInput"
-        ),
         "SubclassWrapper": (
             "torch._functorch._aot_autograd.runtime_wrappers:AOTDispatchSubclassWrapper"
         ),
-        "aot_module_simplified": "torch._functorch.aot_autograd:aot_module_simplified",
         "TracingContext": "torch._guards:TracingContext",
-        "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
-        "config": "torch._functorch.config",
-        "cse": "torch._functorch.compile_utils:fx_graph_cse",
-        "forward_ad": "torch.autograd.forward_ad",
-        "func_transforms": "torch._C._functorch:get_interpreter_stack",
-        "func_unwrapped": "torch._C._functorch:get_unwrapped",
-        "function_apply": "torch._functorch.autograd_function:autograd_function_apply",
-        "graph_compile": "torch._functorch._aot_autograd.graph_compile",
-        "inductor_config": "torch._inductor.config",
-        "is_func_wrapper": "torch._C._functorch:is_functorch_wrapped_tensor",
-        "is_zero_tensor": "torch:Tensor._is_zerotensor",
-        "min_cut": "torch._functorch.partitioners:min_cut_rematerialization_partition",
-        "partitioners": "torch._functorch.partitioners",
-        "tracing": "torch._guards:tracing",
     },
 )
 
 
 def __getattr__(name: str) -> Any:
     return _find(name)
-
-
-def in_dual_level() -> bool:
-    """Whether forward-mode AD is on."""
-    return bool(_find("forward_ad")._current_level >= 0)

@@ -1,23 +1,25 @@
 """Operators, fake tensors and pytrees."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchquilt._compat import lazy_names
+
+if TYPE_CHECKING:
+    from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+    from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._ops import OpOverload as OpOverload
+    from torch._ops import OpOverloadPacket as OpOverloadPacket
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+    from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 
 _find = lazy_names(
     globals(),
     {
-        "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
-        "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
-        "HigherOrderOperator": "torch._ops:HigherOrderOperator",
-        "OpOverload": "torch._ops:OpOverload",
-        "OpOverloadPacket": "torch._ops:OpOverloadPacket",
         "detect_fake_mode": "torch._guards:detect_fake_mode",
-        "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
-        "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
         "is_alias_of": "torch._C:_is_alias_of",
-        "pytree": "torch.utils._pytree",
-        "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     },
 )
 

@@ -2,62 +2,68 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from torchquilt._compat import lazy_names
 from torchquilt._compat.lock import compile_lock
 
+if TYPE_CHECKING:
+    from torch._C import DisableTorchFunction as disable_torch_function
+    from torch._C import _is_tracing as is_jit_tracing
+    from torch._C import _len_torch_dispatch_stack as dispatch_modes
+    from torch._C._dynamo.guards import TensorGuards as TensorGuards
+    from torch._C._functorch import get_dynamic_layer_stack_depth as functorch_depth
+    from torch._dynamo import config as config
+    from torch._dynamo import convert_frame as convert_frame
+    from torch._dynamo import exc as exc
+    from torch._dynamo import graph_bytecode_inputs as graph_inputs
+    from torch._dynamo import maybe_mark_dynamic as maybe_mark_dynamic
+    from torch._dynamo import pgo as pgo
+    from torch._dynamo import side_effects as side_effects
+    from torch._dynamo import source as source
+    from torch._dynamo import symbolic_convert as symbolic_convert
+    from torch._dynamo import trace_rules as trace_rules
+    from torch._dynamo import utils as utils
+    from torch._dynamo import variables as variables
+    from torch._dynamo.backends.distributed import DDPOptimizer as DDPOptimizer
+    from torch._dynamo.eval_frame import TorchPatcher as TorchPatcher
+    from torch._dynamo.eval_frame import skip_code as skip_code
+    from torch._dynamo.guards import DeletedGuardManagerWrapper as DeletedGuardManagerWrapper
+    from torch._dynamo.guards import GuardBuilder as GuardBuilder
+    from torch._dynamo.guards import GuardManagerWrapper as GuardManagerWrapper
+    from torch._dynamo.guards import _get_closure_vars as closure_vars
+    from torch._dynamo.guards import install_guard as install_guard
+    from torch._dynamo.guards import match_on_id_for_tensor as match_on_id
+    from torch._dynamo.output_graph import OutputGraph as OutputGraph
+    from torch._dynamo.symbolic_convert import TensorifyState as TensorifyState
+    from torch._dynamo.types import ConvertFrameReturn as ConvertFrameReturn
+    from torch._dynamo.types import GuardedCode as GuardedCode
+    from torch._dynamo.types import wrap_guarded_code as wrap_guarded_code
+    from torch._dynamo.variables import builder as builder
+    from torch._dynamo.variables.nn_module import record_nn_module_stack as record_module_call
+    from torch._dynamo.variables.torch_function import (
+        torch_function_mode_stack_state_mgr as mode_stack_state,
+    )
+    from torch._guards import CompileContext as CompileContext
+    from torch._guards import GuardsSet as GuardsSet
+    from torch._guards import TracingContext as TracingContext
+    from torch._guards import compile_context as compile_context
+    from torch._guards import tracing as tracing
+    from torch.distributed import _DEFAULT_FIRST_BUCKET_BYTES as FIRST_BUCKET_BYTES
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module as lazy_graph_modules
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP as SYMPY_INTERP
+    from torch.overrides import _get_current_function_mode_stack as function_modes
+
 _find = lazy_names(
     globals(),
     {
-        "CompileContext": "torch._guards:CompileContext",
-        "ConvertFrameReturn": "torch._dynamo.types:ConvertFrameReturn",
-        "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
-        "DeletedGuardManagerWrapper": "torch._dynamo.guards:DeletedGuardManagerWrapper",
-        "FIRST_BUCKET_BYTES": "torch.distributed:_DEFAULT_FIRST_BUCKET_BYTES",
         "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
-        "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
-        "GuardManagerWrapper": "torch._dynamo.guards:GuardManagerWrapper",
-        "GuardedCode": "torch._dynamo.types:GuardedCode",
-        "GuardsSet": "torch._guards:GuardsSet",
-        "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
-        "SYMPY_INTERP": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
-        "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
-        "TensorifyState": "torch._dynamo.symbolic_convert:TensorifyState",
-        "TorchPatcher": "torch._dynamo.eval_frame:TorchPatcher",
-        "builder": "torch._dynamo.variables.builder",
-        "closure_vars": "torch._dynamo.guards:_get_closure_vars",
-        "compile_context": "torch._guards:compile_context",
-        "config": "torch._dynamo.config",
-        "convert_frame": "torch._dynamo.convert_frame",
         "data_address": "torch._C:_data_address",
         "dict_version": "torch._C._dynamo.guards:dict_version",
-        "disable_torch_function": "torch._C:DisableTorchFunction",
-        "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
-        "exc": "torch._dynamo.exc",
-        "function_modes": "torch.overrides:_get_current_function_mode_stack",
-        "functorch_depth": "torch._C._functorch:get_dynamic_layer_stack_depth",
-        "graph_inputs": "torch._dynamo.graph_bytecode_inputs",
-        "install_guard": "torch._dynamo.guards:install_guard",
-        "is_jit_tracing": "torch._C:_is_tracing",
-        "lazy_graph_modules": "torch.fx._lazy_graph_module:_use_lazy_graph_module",
-        "match_on_id": "torch._dynamo.guards:match_on_id_for_tensor",
-        "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
-        "mode_stack_state": "torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr",  # noqa: E501
-        "pgo": "torch._dynamo.pgo",
-        "record_module_call": "torch._dynamo.variables.nn_module:record_nn_module_stack",
         "set_eval_frame": "torch._C._dynamo.eval_frame:set_eval_frame",
-        "side_effects": "torch._dynamo.side_effects",
-        "skip_code": "torch._dynamo.eval_frame:skip_code",
-        "source": "torch._dynamo.source",
-        "symbolic_convert": "torch._dynamo.symbolic_convert",
-        "trace_rules": "torch._dynamo.trace_rules",
-        "tracing": "torch._guards:tracing",
-        "TracingContext": "torch._guards:TracingContext",
-        "utils": "torch._dynamo.utils",
-        "variables": "torch._dynamo.variables",
         "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
-        "wrap_guarded_code": "torch._dynamo.types:wrap_guarded_code",
     },
 )
 
@@ -106,3 +112,8 @@ def forget(manager: Any) -> None:
     if manager.extra_state is not None and manager.cache_entry is not None:
         deleted = _find("DeletedGuardManagerWrapper")("its torchquilt model was dropped")
         manager.extra_state.invalidate(manager.cache_entry, deleted)
+
+
+def compile_session() -> contextlib.AbstractContextManager[None]:
+    """Inside it, ``torch.compiler.is_compiling()`` is true. torch 2.11 needs none for that."""
+    return getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)()

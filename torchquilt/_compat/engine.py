@@ -1,27 +1,24 @@
 """Autograd's engine, and what it keeps on a tensor."""
 
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from torchquilt._compat import lazy_names
+from torchquilt._compat.fields import version_of
 
-_find = lazy_names(
-    globals(),
-    {
-        "current_backward": "torch._C:_current_graph_task_id",
-        "keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",
-        "reaches_every_leaf": "torch.autograd:_is_checkpoint_valid",
-        "run_backward": "torch.autograd.graph:_engine_run_backward",
-        "set_grad_enabled": "torch._C:_set_grad_enabled",
-    },
-)
-_version = operator.attrgetter("_version")
+if TYPE_CHECKING:
+    from torch._C import _current_graph_task_id as current_backward
+    from torch._C import _set_grad_enabled as set_grad_enabled
+    from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
+    from torch.autograd import _is_checkpoint_valid as reaches_every_leaf
+    from torch.autograd.graph import _engine_run_backward as run_backward
+
+_find = lazy_names(globals())
 
 
 def __getattr__(name: str) -> Any:
@@ -31,7 +28,7 @@ def __getattr__(name: str) -> Any:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """How often each was changed in place. Inference tensors do not count that."""
     try:
-        return list(map(_version, tensors))
+        return list(map(version_of, tensors))
     except RuntimeError:
         return [0 if each.is_inference() else each._version for each in tensors]
 

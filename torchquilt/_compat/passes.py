@@ -1,26 +1,28 @@
 """What passes need to run and read a torch-level graph."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchquilt._compat import lazy_names
+
+if TYPE_CHECKING:
+    from torch import _lazy_clone as lazy_clone
+    from torch._C import _DisableAutocast as DisableAutocast
+    from torch._C import _dispatch_has_kernel as has_kernel
+    from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+    from torch._C import _set_grad_enabled as set_grad_enabled
+    from torch._C import _storage_Use_Count as storage_users
+    from torch._library.custom_ops import CustomOpDef as CustomOpDef
+    from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+    from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+    from torch.autograd.grad_mode import _enter_inference_mode as enter_inference_mode
+    from torch.autograd.grad_mode import _exit_inference_mode as exit_inference_mode
 
 _find = lazy_names(
     globals(),
     {
-        "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
-        "DisableAutocast": "torch._C:_DisableAutocast",
-        "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
-        "enter_inference_mode": "torch.autograd.grad_mode:_enter_inference_mode",
-        "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
-        "exit_inference_mode": "torch.autograd.grad_mode:_exit_inference_mode",
-        "has_kernel": "torch._C:_dispatch_has_kernel",
-        "is_any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
         "is_copy_on_write": "torch._C:_is_cow_tensor",
         "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
-        "lazy_clone": "torch:_lazy_clone",
-        "set_grad_enabled": "torch._C:_set_grad_enabled",
         "storage_at": "torch._C:_construct_storage_from_data_pointer",
-        "storage_users": "torch._C:_storage_Use_Count",
     },
 )
 

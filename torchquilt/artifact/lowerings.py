@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core, saving
+from torchquilt._compat.fields import function_of
 from torchquilt._native.library import Native
 from torchquilt.artifact import programs
 from torchquilt.artifact.graphs import graph_data, graph_from
@@ -82,7 +83,7 @@ def defining_modules(encode: Encoder) -> Iterator[str]:
     """The modules to import so that the custom ops in the graphs exist."""
     for value in encode.named.values():
         if isinstance(value, core.OpOverload) and (op := saving.CUSTOM_OPS.get(value.name())):
-            yield op._init_fn.__module__
+            yield function_of(op).__module__
 
 
 def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str, Any]:

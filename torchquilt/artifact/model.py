@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat.fields import TENSOR_HOOKS
 from torchquilt.artifact.pickles import UNPICKLABLE, Pickler, Unpickler
 from torchquilt.artifact.script import MAIN, stand_in
 from torchquilt.artifact.weights import Tensors
 from torchquilt.errors import ArtifactError
 from torchquilt.guards import libraries
 from torchquilt.regions.canonical import dotted_name
-
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def module_in(model: Any) -> torch.nn.Module | None:
@@ -46,7 +45,7 @@ def hooked(model: Any, stored: Tensors) -> list[str]:
     """The names of the tensors that have gradient hooks, which no pickle of a tensor holds."""
 
     def has_hooks(tensor: torch.Tensor) -> bool:
-        tables = (getattr(tensor, table) or {} for table in _HOOKS)
+        tables = (getattr(tensor, table) or {} for table in TENSOR_HOOKS)
         hooks = (hook for table in tables for hook in table.values())
         # That is the mark of torch.utils.hooks.unserializable_hook.
         return any(not hasattr(hook, "__torch_unserializable__") for hook in hooks)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat.fields import version_of
 from torchquilt.artifact.pickles import global_names
 
 _MAX_DEPTH = 64
@@ -106,11 +107,11 @@ class _Values:
         self._copy = tensor.detach().to("cpu", copy=True) if is_weight else tensor.detach().clone()
         # A subclass, such as a quantised weight, may have no way to compare its values.
         is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        self._version = None if is_plain or tensor.is_inference() else tensor._version
+        self._version = None if is_plain or tensor.is_inference() else version_of(tensor)
 
     def differ(self) -> bool:
         if self._version is not None:
-            return self.tensor._version != self._version
+            return version_of(self.tensor) != self._version
         return not torch.equal(self.tensor.detach(), self._copy.to(self.tensor.device))
 
     def put_back(self) -> None:

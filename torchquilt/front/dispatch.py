@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.fields import GLOBAL_HOOKS
 from torchquilt.front.names import parameter_names
 from torchquilt.front.signatures import Signatures
 from torchquilt.front.tracer import FrameHook, Tracer
 from torchquilt.front.tracing.frame import Call, Frame
 from torchquilt.guards.check import first_accepting, is_untraceable
-from torchquilt.guards.lookups import GLOBAL_HOOKS
 from torchquilt.guards.paths import MODEL, Locals
 from torchquilt.regions.scope import Trace
 

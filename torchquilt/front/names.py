@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchquilt._compat.fields import dynamo_source_of
 from torchquilt.guards.paths import MODEL
 from torchquilt.guards.spelling import signature_of
 from torchquilt.regions.port import NAME, ORIGIN, Origin
@@ -77,7 +78,7 @@ class Names:
         """Name the placeholders, say where each comes from, and tidy the module paths."""
         placeholders = graph_module.graph.find_nodes(op="placeholder")
         for node, value in zip(placeholders, inputs, strict=True):
-            source = getattr(node, "_dynamo_source", None)
+            source = dynamo_source_of(node)
             expression = source.name if source else node.name
             node.meta[NAME] = self(expression)
             node.meta[ORIGIN] = _origin(expression, value)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.fields import active_ddp, undisabled
 from torchquilt._compat.lock import compile_lock
 from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
@@ -116,8 +116,7 @@ class Tracer:
         if MODEL in frame.original.co_varnames and not frame.broken:
             # No frame hook is set while it runs, so its graphs need not be hidden from one.
             for name in frame.graphs.keys() & frame.installed.keys():
-                hidden = frame.installed[name]
-                frame.globals[name] = getattr(hidden, "_torchdynamo_orig_callable", hidden)
+                frame.globals[name] = undisabled(frame.installed[name])
         self.try_first(frame)
 
     def refusal(self, frame: Frame, call: Call) -> Failure:
@@ -241,7 +240,7 @@ class Tracer:
 
 def _split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
     """Under DDP, compile a graph per gradient bucket, so that reducing overlaps the backward."""
-    parallel = DistributedDataParallel._get_active_ddp_module()
+    parallel = active_ddp()
     if parallel is None or dynamo.utils.get_optimize_ddp_mode() != "ddp_optimizer":
         return backend
     cap = parallel.bucket_bytes_cap

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.fields import default_device, forward_level
 from torchquilt.guards.guard import Guard, complaint, tester
 from torchquilt.guards.paths import LOCALS, MODEL, Locals, Path, Values, expression, vocabulary
 from torchquilt.guards.quick import Quick, quick_check
@@ -33,9 +34,8 @@ class Failure(NamedTuple):
 
 def is_untraceable() -> bool:
     """Whether a dispatch mode, ``torch.func``, forward-mode AD or ``torch.jit.trace`` is active."""
-    forward_level = torch.autograd.forward_ad._current_level
     watched = dynamo.dispatch_modes() or dynamo.functorch_depth() or dynamo.is_jit_tracing()
-    return bool(watched or forward_level >= 0)
+    return bool(watched or forward_level() >= 0)
 
 
 def _modes() -> tuple[Any, ...]:
@@ -44,7 +44,7 @@ def _modes() -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        torch.utils._device.CURRENT_DEVICE,
+        default_device(),
         [type(mode).__qualname__ for mode in dynamo.function_modes()],
         is_untraceable(),
     )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.fields import template_of
 from torchquilt.guards.check import Ambient, Guards
 from torchquilt.guards.guard import Guard, Identity, TensorKind, contains, keys_of, tensor_facts
 from torchquilt.guards.libraries import is_incidental
@@ -105,7 +106,7 @@ class Extraction:
     def _path(self, source: Any) -> Path:
         kinds = dynamo.source
         if isinstance(source, kinds.LocalSource):
-            return LOCALS, source._name_template.replace("L", "{0}", 1)
+            return LOCALS, template_of(source).replace("L", "{0}", 1)
         if isinstance(source, kinds.GlobalSource):
             return self._global(source.global_name)
         if isinstance(source, kinds.GlobalWeakRefSource):
@@ -116,7 +117,7 @@ class Extraction:
             return LOCALS, source.name  # like a local, it is looked up on every call
         if not isinstance(source, kinds.ChainedSource):
             raise Foreign
-        base, step = self.path(source.base), source._name_template
+        base, step = self.path(source.base), template_of(source)
         if isinstance(key := getattr(source, "index", None), kinds.Source):
             if not isinstance(key, kinds.ConstDictKeySource) or self.path(key.base) != base:
                 raise Foreign
@@ -149,7 +150,7 @@ class Extraction:
         return (f"objects[{name!r}]",)
 
     def _translate(self, guard: Any, kind: str) -> Iterator[Guard]:
-        source = guard.originating_source
+        source: Any = guard.originating_source
         given = guard.create_fn.keywords if isinstance(guard.create_fn, functools.partial) else {}
         if kind == "HASATTR" and "attr" not in given:  # torch 2.11 guards the attribute itself
             source = source.base if isinstance(source, dynamo.source.NNModuleSource) else source

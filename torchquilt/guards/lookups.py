@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat.fields import GLOBAL_HOOKS
 from torchquilt.guards.guard import Guard, Identity, keys_of
 from torchquilt.guards.members import changeable_classes, code_of, definitions, is_changeable
 from torchquilt.guards.paths import Path, Values, is_item
@@ -22,10 +23,6 @@ _PROTOCOLS = (
     *("__iter__", "__getitem__", "__contains__", "__eq__", "__torch_function__"),
 )
 _REGISTRIES = ("{0}._modules", "{0}._parameters", "{0}._buffers")
-GLOBAL_HOOKS = (
-    *("_global_forward_pre_hooks", "_global_forward_hooks"),
-    *("_global_backward_pre_hooks", "_global_backward_hooks"),
-)
 _HOME = "module('torch.nn.modules.module')"
 
 

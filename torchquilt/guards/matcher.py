@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from torchquilt._compat.fields import has_forward_hooks
 from torchquilt.guards.check import Guarded, Guards
 from torchquilt.guards.paths import Locals
 from torchquilt.guards.spelling import ARGS, KWARGS, Spelling, respell, signature_of
@@ -28,8 +29,7 @@ class SignatureMatcher:
         if spelling is None or self._signature is None or spelling == (len(args), tuple(kwargs)):
             return local
         # A hook can tell the spellings apart.
-        hooks = (getattr(self._model, h, None) for h in ("_forward_pre_hooks", "_forward_hooks"))
-        if len(args) != spelling.positional and any(hooks):
+        if len(args) != spelling.positional and has_forward_hooks(self._model):
             return local
         again = respell(self._signature, (args, kwargs), spelling)
         return local if again is None else {**local, "args": again[0], "kwargs": again[1]}

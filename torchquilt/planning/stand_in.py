@@ -22,7 +22,7 @@ class Endless(Exception):
     """The model keeps asking for values, as a loop that waits for one does."""
 
 
-class StandIn(core.FakeTensorMode):  # type: ignore[misc]
+class StandIn(core.FakeTensorMode):
     """Makes fake tensors. Where Python needs a tensor's values, it takes them to be ones."""
 
     def __init__(self, device: str) -> None:

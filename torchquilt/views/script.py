@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from torchquilt._compat import core, views
+from torchquilt._compat.fields import function_of
 from torchquilt.regions.effects import is_op
 from torchquilt.regions.port import Port
 from torchquilt.regions.region import Region
@@ -113,7 +114,7 @@ class Script:
 def _registration(op: Any) -> str:
     """The import that defines a custom op, where torch knows it."""
     definition = views.find_custom_op(op)
-    module = getattr(getattr(definition, "_init_fn", None), "__module__", None) or "__main__"
+    module = getattr(definition and function_of(definition), "__module__", None) or "__main__"
     if module != "__main__" and all(map(str.isidentifier, module.split("."))):
         return f"import {module}  # defines {printable(op)}"
     return f"# Import whatever defines {printable(op)} here."

@@ -116,7 +116,7 @@ def _check_draws(graph: Any, count: int) -> None:
 
 @functools.cache
 def _lowering_class() -> Any:
-    class ExactLowering(inductor.GraphLowering):  # type: ignore[misc]
+    class ExactLowering(inductor.GraphLowering):
         """Draws with eager's own kernels, and gives outputs their traced strides and memory."""
 
         #: The region's outputs, and all its nodes.

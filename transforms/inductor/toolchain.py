@@ -23,7 +23,9 @@ class BuildFailed(Exception):
 def has_compiler() -> bool:
     """Whether the C++ compiler that Inductor would use exists. Runs nothing."""
     names = inductor.config.cpp.cxx
-    return any(name and shutil.which(name) for name in ([names] if type(names) is str else names))
+    return any(
+        name and shutil.which(name) for name in ([names] if isinstance(names, str) else names)
+    )
 
 
 class Toolchain:

@@ -58,7 +58,7 @@ def alone(region: Region, settings: Mapping[str, Any]) -> Iterator[tuple[Any, li
     with (
         core.disable_current_modes(),
         inductor.tracing(inductor.TracingContext(mode)),
-        inductor.config.patch(settings),
+        inductor.config.patch(dict(settings)),
         inductor.DisableAutocast(),
         torch.inference_mode(False),
         torch.no_grad(),

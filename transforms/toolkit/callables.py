@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torchquilt._compat.fields import function_of
 from torchquilt.errors import TransformError
 from torchquilt.regions.port import Port
 from torchquilt.regions.program import Program
@@ -90,7 +91,7 @@ def replace_region(program: Program, region: Region | str, function: Callable[..
 def _taken(function: Callable[..., Any], region: Region) -> list[int]:
     """The positions of the inputs that ``function`` takes."""
     try:
-        inspect.signature(getattr(function, "_init_fn", function)).bind(*region.inputs)
+        inspect.signature(function_of(function)).bind(*region.inputs)
     except TypeError:
         return [i for i, port in enumerate(region.inputs) if port.is_tensor]
     except ValueError:  # a built-in does not say

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from torchquilt._compat import core, passes
+from torchquilt._compat.fields import can_decompose
 from torchquilt.errors import QuiltError
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
@@ -84,7 +85,7 @@ def _is_lowered(op: Any) -> bool:
     if isinstance(op, core.OpOverloadPacket):
         overloads = (getattr(op, name) for name in op.overloads() if "name" not in name)
         return any(_is_lowered(each) for each in overloads if passes.has_kernel(each.name()))
-    return not isinstance(op, core.OpOverload) or bool(op._can_decompose())
+    return not isinstance(op, core.OpOverload) or bool(can_decompose(op))
 
 
 def check_modules(owner: str, modules: Sequence[Any]) -> None:

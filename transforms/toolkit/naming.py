@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core, passes
+from torchquilt._compat.fields import function_of, overload_of
 
 #: Where users find what torch defines in private modules, in the order that they would look.
 _HOMES = {
@@ -33,7 +34,7 @@ def name_of(value: Any) -> str | None:
         return str(value).replace(".", ":")
     if isinstance(value, passes.CustomOpDef):
         # By its Python name if it has one: importing that is what registers the op.
-        return _own_name(value, value._init_fn) or name_of(value._opoverload)
+        return _own_name(value, function_of(value)) or name_of(overload_of(value))
     bare = getattr(value, "__name__", "")
     for prefix, home in _HOMES.items():
         for attribute in (bare, bare.partition("_")[2]):

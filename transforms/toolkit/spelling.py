@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from torchquilt._compat import core, passes
+from torchquilt._compat.fields import overload_of, schema_of
 from torchquilt.errors import QuiltError
 from torchquilt.transforms.toolkit.propagate import value_of
 
@@ -67,7 +68,7 @@ def op_name(op: Any) -> str:
     An op from another namespace keeps it, as in ``"mylib::fused"``.
     """
     if isinstance(op, passes.CustomOpDef):
-        op = op._opoverload
+        op = overload_of(op)
     if isinstance(op, core.OpOverload | core.OpOverloadPacket):
         op = str(op)
     if isinstance(op, str):
@@ -129,7 +130,7 @@ def spelling_of(node: Node) -> Spelling:
         kwargs["self"] = args.pop(0)
     for strict in (True, False):
         for op in overloads(name, target):
-            if found := _bind_schema(op._schema, args, kwargs, strict):
+            if found := _bind_schema(schema_of(op), args, kwargs, strict):
                 return Spelling(name, *found)
     return Spelling(name, {**{str(i): arg for i, arg in enumerate(args)}, **kwargs}, own_defaults)
 
@@ -166,7 +167,7 @@ def overloads(name: str, target: Any) -> list[Any]:
     if not isinstance(target, core.OpOverloadPacket):
         target = None if namespace else getattr(torch.ops.aten, bare, None)
     ops = [getattr(target, each) for each in target.overloads()] if callable(target) else []
-    return [op for op in ops if any("Tensor" in str(out.type) for out in op._schema.returns)]
+    return [op for op in ops if any("Tensor" in str(out.type) for out in schema_of(op).returns)]
 
 
 def _bind_schema(

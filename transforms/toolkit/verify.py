@@ -1,7 +1,6 @@
 """Check a graph after a pass, and bring its metadata and regions up to date."""
 
 import difflib
-import operator
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +9,13 @@ import torch
 from torch.fx import Node
 
 from torchquilt._compat import core
+from torchquilt._compat.fields import (
+    call_of,
+    dynamo_source_of,
+    inputs_of,
+    set_dynamo_source,
+    set_graph,
+)
 from torchquilt.regions.port import users_names
 from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
@@ -21,7 +27,6 @@ __all__ = ["InvalidGraph", "Snapshot", "adopt", "check_reachable", "verify"]
 #: A node's target, args and kwargs. Every edit through ``torch.fx`` replaces one of the three.
 Call = tuple[Any, Any, Any]
 _VARIABLE = re.compile(r"(?<![\w.])\w+(?![\w(=])")
-_call_of = operator.attrgetter("target", "_args", "_kwargs")
 
 
 class Snapshot:
@@ -30,7 +35,7 @@ class Snapshot:
     def __init__(self, program: Program) -> None:
         self.module, self.graph = program.graph_module, program.graph_module.graph
         self.nodes: list[Node] = list(self.graph.nodes)
-        self.calls: list[Call] = list(map(_call_of, self.nodes))
+        self.calls: list[Call] = list(map(call_of, self.nodes))
         self.placeholders = program.placeholders
         self.results = list(map(value_of, program.results))
         self.is_tuple = isinstance(self.graph.output_node().args[0], tuple | list)
@@ -48,7 +53,7 @@ class Snapshot:
 
 def graph_lines(nodes: Iterable[Node]) -> list[str]:
     """A line of text for each node."""
-    return [_line(node, _call_of(node)) for node in nodes]
+    return [_line(node, call_of(node)) for node in nodes]
 
 
 def adopt(program: Program, result: Program, before: Snapshot) -> None:
@@ -71,19 +76,19 @@ def adopt(program: Program, result: Program, before: Snapshot) -> None:
         for node in graph.nodes:
             if old := pairs.get(node):
                 node.meta = {**node.meta, **old.meta}
-                if hasattr(old, "_dynamo_source"):  # AOTAutograd finds duplicate inputs by it
-                    node._dynamo_source = old._dynamo_source
+                if source := dynamo_source_of(old):
+                    set_dynamo_source(node, source)
             elif (old := was.get(node.name)) and old.target == node.target:
                 node.meta = {**node.meta, **old.meta}
         before.placeholders = (
             inputs if len(inputs) == len(before.placeholders) else [*pairs.values()]
         )
         graph.owning_module = before.module
-        before.module._graph = graph  # the public setter would compile it before it is checked
+        set_graph(before.module, graph)  # not to be compiled before it is checked
     if result is not program and any("callable" in vars(each) for each in result.steps):
         program._regions, program.steps = result._regions, result.steps
         before.nodes = list(graph.nodes)
-        before.calls = list(map(_call_of, before.nodes))
+        before.calls = list(map(call_of, before.nodes))
 
 
 def verify(program: Program, before: Snapshot) -> bool:
@@ -93,11 +98,11 @@ def verify(program: Program, before: Snapshot) -> bool:
     was = dict(zip(before.nodes, before.calls, strict=True))
     edited = [
         node
-        for node in nodes
+        for node, now in zip(nodes, map(call_of, nodes), strict=True)
         if (call := was.get(node)) is None
-        or call[1] is not node._args
-        or call[2] is not node._kwargs
-        or call[0] is not node.target
+        or call[1] is not now[1]
+        or call[2] is not now[2]
+        or call[0] is not now[0]
     ]
     if not edited and nodes == before.nodes:
         return False
@@ -135,7 +140,7 @@ def _really_edited(edited: Sequence[Node], before: Snapshot) -> set[Node]:
     return {
         node
         for node in edited
-        if _line(node, _call_of(node)) not in lines or targets[node.name] != node.target
+        if _line(node, call_of(node)) not in lines or targets[node.name] != node.target
     }
 
 
@@ -178,7 +183,7 @@ def check_reachable(program: Program, before: Snapshot) -> None:
 def _check_structure(program: Program, nodes: Sequence[Node], before: Snapshot) -> None:
     defined: set[Node] = set()
     for node in nodes:
-        if not defined.issuperset(node._input_nodes):
+        if not defined.issuperset(inputs_of(node)):
             missing = next(arg for arg in node.all_input_nodes if arg not in defined)
             how = "before it is defined" if missing in nodes else "but is not in the graph"
             at = node if node.meta.get("stack_trace") else missing

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import core, dynamo
+from torchquilt._compat.fields import has_symbolic_sizes
 from torchquilt.front.blocks.op import Layout
 from torchquilt.front.blocks.refusal import Refused
 from torchquilt.front.blocks.uses import Uses, is_tensor
@@ -177,5 +178,5 @@ def is_static_tensor(value: Any) -> bool:
     return (
         type(value) is core.FakeTensor
         and value.layout is torch.strided
-        and not (value._has_symbolic_sizes_strides or value.is_conj() or value.is_neg())
+        and not (has_symbolic_sizes(value) or value.is_conj() or value.is_neg())
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.fields import version_of
 from torchquilt.errors import QuiltError
 from torchquilt.front.blocks.arguments import Argument, Arguments, is_static_tensor, traced_value
 from torchquilt.front.blocks.op import Modes, Site
@@ -145,7 +146,7 @@ class BlockTracer:
                 b == cls.__name__ or (isinstance(b, type) and issubclass(cls, b)) for b in named
             ):
                 return None
-        elif not module._modules:
+        elif next(module.children(), None) is None:
             return None
         weights = list(module.parameters())
         if any(torch.nn.parameter.is_lazy(weight) for weight in weights):
@@ -182,7 +183,9 @@ class BlockTracer:
             proxies = tuple(each.as_proxy() for each in inputs)
             node = tx.output.create_proxy("call_function", site := Site(traced.block), proxies, {})
             results = dynamo.wrap_fx_proxy(tx, node).items
-        site.versions = [(fake, fake._version) for fake in map(traced_value, [*inputs, *results])]
+        site.versions = [
+            (fake, version_of(fake)) for fake in map(traced_value, [*inputs, *results])
+        ]
         return given.results(traced.returned, results)
 
     def _variant(

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from torchquilt._compat import core, dynamo
+from torchquilt._compat.fields import identity_of, version_of
 from torchquilt.front.blocks.arguments import is_static_tensor
 from torchquilt.front.blocks.op import Layout
 from torchquilt.front.blocks.refusal import Refused
@@ -53,10 +54,10 @@ def checked_outputs(graph_module: GraphModule) -> list[Layout]:
     values = [node.meta["example_value"] for node in results_of(graph)]
     if not all(is_static_tensor(value) for value in values):
         raise Refused("the size of a result depends on data")
-    memory = [value.untyped_storage()._cdata for value in values]
-    if len({*memory} - {value.untyped_storage()._cdata for value in given}) < len(values):
+    memory = [identity_of(value.untyped_storage()) for value in values]
+    if len({*memory} - {identity_of(value.untyped_storage()) for value in given}) < len(values):
         raise Refused("it returns a view of an input, or of another result")
-    if any(value._version for value in given):
+    if any(version_of(value) for value in given):
         raise Refused("it changes an argument or a buffer in place")
     _check_calls(graph_module)
     return list(map(Layout.of, values))

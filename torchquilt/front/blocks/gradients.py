@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import core
+from torchquilt._compat.fields import version_of
 from torchquilt.front.blocks.op import Block, Site
 from torchquilt.regions.effects import memory_of
 from torchquilt.regions.program import results_of
@@ -44,7 +45,7 @@ def overwrites_saved(site: Site) -> bool:
     saved = {memory_of(node) for node in results[count:] if node}
     ports = [*block.forward.graph.find_nodes(op="placeholder"), *results[:count]]
     return any(
-        port and tensor._version != version and memory_of(port) in saved
+        port and version_of(tensor) != version and memory_of(port) in saved
         for port, (tensor, version) in zip(ports, site.versions, strict=True)
     )
 
@@ -85,7 +86,7 @@ def _is_result(node: Node) -> bool:
 
 
 def _may_write(node: Node, tensors: list[torch.Tensor]) -> bool:
-    return any(each._version for each in tensors) if tensors else bool(node.all_input_nodes)
+    return any(version_of(each) for each in tensors) if tensors else bool(node.all_input_nodes)
 
 
 def _detached(block: Block, unused: frozenset[int]) -> Block:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt._compat.fields import dynamo_source_of
 from torchquilt.front.blocks.arguments import (
     Argument,
     Arguments,
@@ -103,7 +104,7 @@ def trace_block(module: torch.nn.Module, arguments: Arguments) -> TracedBlock:
     guards = _guards_of(extraction, found.writes)
     index = {id(tensor): Argument(i) for i, tensor in enumerate(tensors)}
     graph_module, inputs = found.graph_module, found.inputs
-    sources = [n._dynamo_source for n in graph_module.graph.find_nodes(op="placeholder")]
+    sources = [dynamo_source_of(n) for n in graph_module.graph.find_nodes(op="placeholder")]
     given = [
         index.get(id(value)) or _weight(extraction, source, value)
         for source, value in zip(sources, inputs, strict=True)
@@ -136,7 +137,7 @@ def _run(call: Call, uses: Uses) -> tuple[Any, _Found]:
     def keep(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
         writes, kind = writes_of(output), dynamo.variables.UserDefinedObjectVariable
-        tracked = output.side_effects.id_to_variable.values()
+        tracked: list[Any] = list(output.side_effects.id_to_variable.values())
         instances = [each.value for each in tracked if issubclass(type(each), kind)]
         try:
             check_python_effects(output, writes, uses)

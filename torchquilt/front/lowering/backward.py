@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchquilt._compat import autograd, engine
+from torchquilt._compat.fields import boxed, is_zero_tensor
 from torchquilt.front.lowering.rerun import ForwardCall, Recipe, gradients_of
 from torchquilt.front.lowering.returned import Outputs, Returned
 from torchquilt.front.lowering.unused import UnusedOutputs
@@ -64,8 +65,7 @@ class Backward:
             with autograd.DisableAutocast():
                 return choice.compiled(args)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return boxed(run)
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Have each call of the whole graph keep what its backward may need."""
@@ -169,7 +169,7 @@ def _in_memory(gradient: Any) -> Any:
         return gradient
     if gradient.is_sparse:
         return gradient.to_dense()
-    if autograd.is_zero_tensor(gradient):
+    if is_zero_tensor(gradient):
         return torch.zeros_like(gradient)
     if gradient.is_conj() or gradient.is_neg():
         return gradient.resolve_conj().resolve_neg()

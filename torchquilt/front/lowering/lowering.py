@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import autograd, dynamo
+from torchquilt._compat.fields import boxed
 from torchquilt.errors import GuardError
 from torchquilt.front.lowering.aliasing import Aliasing, addressed_inputs
 from torchquilt.front.lowering.aot_wrappers import Runtime, noting
@@ -137,8 +138,7 @@ class Lowering:
         program.scope.programs[program.name] = program
         for observer in program.scope.observers:
             observer.on_program(program)
-        run = self._linked[program.direction] = program.link()
-        run._boxed_call = True  # type: ignore[attr-defined]
+        run = self._linked[program.direction] = boxed(program.link())
         return run
 
     def _plan_reruns(self, count: int) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import autograd, core, saving
+from torchquilt._compat.fields import copy_weights_sources, dynamo_source_of, set_dynamo_source
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Program
 from torchquilt.transforms.toolkit.derive import ASKED, Asked, stand_in
@@ -41,7 +42,7 @@ def lift(traced: Program, inputs: Sequence[Any]) -> Lifted:
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     for node in traced.placeholders:
-        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)
+        set_dynamo_source(copies[node], dynamo_source_of(node))
     _open_module_calls(graph, module, held)
     readers: dict[str, list[Node]] = {}
     for node in graph.find_nodes(op="get_attr"):
@@ -54,8 +55,7 @@ def lift(traced: Program, inputs: Sequence[Any]) -> Lifted:
         _make_input(graph, name, readers[name], held[name])
     lifted = saving.LazyGraphModule(module, graph)
     lifted.meta.update(module.meta)
-    if hasattr(module, "_param_name_to_source"):
-        lifted._param_name_to_source = module._param_name_to_source
+    copy_weights_sources(module, lifted)
     owned = Owned(
         tensors=[held[name] for name in names if name not in asked.by_attribute],
         derived=[asked.by_attribute[name] for name in names if name in asked.by_attribute],
@@ -115,7 +115,7 @@ def _make_input(graph: Graph, path: str, readers: Sequence[Node], value: Tensor)
     with graph.inserting_before(first):
         node = graph.placeholder(f"owned_{path.replace('.', '_')}")
     node.target = node.name
-    node._dynamo_source = None
+    set_dynamo_source(node, None)
     node.meta[NAME] = readers[0].meta.get(NAME, path)
     node.meta[ORIGIN] = Origin.PARAMETER if isinstance(value, torch.nn.Parameter) else Origin.BUFFER
     node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}

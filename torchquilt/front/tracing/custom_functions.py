@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import autograd, dynamo
+from torchquilt._compat.fields import forward_level
 
 
 @contextlib.contextmanager
@@ -34,7 +35,7 @@ def custom_rules_kept() -> Iterator[None]:
 
 def _dropped_rule(function: Any, arguments: Any) -> str | None:
     transforms = {each.key().name for each in autograd.func_transforms() or ()}
-    if "Jvp" in transforms or autograd.in_dual_level():
+    if "Jvp" in transforms or forward_level() >= 0:
         return "jvp"
     if "Vmap" in transforms and function.vmap is not torch.autograd.Function.vmap:
         return "vmap"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchquilt._compat import core, dynamo
+from torchquilt._compat.fields import STATIC_MARK
 from torchquilt._compat.lock import compile_lock
 from torchquilt.front.tracing.custom_functions import custom_rules_kept
 from torchquilt.guards.check import Guards
@@ -23,7 +24,6 @@ from torchquilt.runners.collector import collector_paused
 _GUARD_EVERYTHING = {"skip_guards_on_constant_func_defaults": False}
 #: Without it, the bytecode of every call opens and closes a profiler range.
 _NO_RANGES = {"record_runtime_overhead": False}
-_MARK = "_dynamo_static_input_type"
 
 
 class Call(NamedTuple):
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     code: types.CodeType
     globals: dict[str, Any]
     locals: Locals
-    closure: tuple[types.CellType, ...] = ()
+    closure: Any = ()
 
 
 @dataclass(eq=False)
@@ -86,7 +86,6 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
     }[dynamic]
     dynamo.TorchPatcher.patch()
-    compiling = getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)
     with (
         compile_lock(),
         core.disable_current_modes(),
@@ -101,7 +100,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         _true_globals(),
         custom_rules_kept(),
         collector_paused(),
-        compiling(),
+        dynamo.compile_session(),
     ):
         try:
             yield
@@ -148,12 +147,12 @@ def _true_globals() -> Iterator[None]:
 def left_unmarked(model: Any) -> Iterator[None]:
     """Take off again the mark that Dynamo puts on each weight that it reads."""
     tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
-    unmarked = [tensor for tensor in tensors if _MARK not in vars(tensor)]
+    unmarked = [tensor for tensor in tensors if STATIC_MARK not in vars(tensor)]
     try:
         yield
     finally:
         for tensor in unmarked:
-            vars(tensor).pop(_MARK, None)
+            vars(tensor).pop(STATIC_MARK, None)
 
 
 @contextlib.contextmanager

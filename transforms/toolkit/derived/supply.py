@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchquilt._compat.fields import version_of
 from torchquilt.regions.scope import Scope
 from torchquilt.runners import stamps
 from torchquilt.transforms.toolkit.derived import writes
@@ -128,5 +129,5 @@ def _is_valid(found: _Found, weights: Sequence[Tensor]) -> bool:
 
 
 def _versions(weights: Sequence[Tensor], results: Sequence[tuple[Kept, int]]) -> list[int]:
-    made = [kept.values[item]._version if kept.values else -1 for kept, item in results]
+    made = [version_of(kept.values[item]) if kept.values else -1 for kept, item in results]
     return [*map(writes.version, weights), *made]

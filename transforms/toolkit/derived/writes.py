@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchquilt._compat import dynamo, passes
+from torchquilt._compat.fields import identity_of, version_of
 
 #: Several compiled models may follow one weight, so the records are the process's.
 LOCK = threading.RLock()
@@ -44,7 +45,7 @@ def is_marked(weight: Tensor) -> bool:
 
 def version(weight: Tensor) -> int:
     """Autograd's count of writes. It alone tells of one through a pointer that was kept."""
-    return 0 if weight.is_inference() else weight._version
+    return 0 if weight.is_inference() else version_of(weight)
 
 
 def generation(weight: Tensor) -> int:
@@ -95,7 +96,7 @@ def _is_as_copied(weight: Tensor, memory: _Memory) -> bool:
 def _take_from_file(weight: Tensor) -> bool:
     """Read a weight that is mapped from a checkpoint into torch's memory, if none could tell."""
     storage = weight.untyped_storage()
-    is_alone = passes.storage_users(storage._cdata) <= 2  # the weight, and ``storage``
+    is_alone = passes.storage_users(identity_of(storage)) <= 2  # the weight, and ``storage``
     if not is_alone or not _is_private_file(dynamo.data_address(weight)):
         return False
     with torch.inference_mode(weight.is_inference()):
