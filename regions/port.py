@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -81,3 +82,11 @@ def users_names(nodes: Iterable[Node]) -> dict[str, str]:
 def _sizes(sizes: tuple[int, ...]) -> tuple[int | str, ...]:
     texts = (size if type(size) is int else str(size) for size in sizes)
     return tuple(int(size) if isinstance(size, str) and size.isdigit() else size for size in texts)
+
+
+def holder_of(node: Node) -> str | None:
+    """The object that an argument is an attribute of, such as a key-value cache."""
+    if node.op != "placeholder" or node.meta.get(ORIGIN, Origin.ARGUMENT) != Origin.ARGUMENT:
+        return None
+    found = re.match(r"(\w+)\.", node.meta.get(NAME, ""))
+    return found[1] if found else None

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 _REMEMBERED = 512
-#: More new keys in a row than this are a stream, as from a growing key-value cache.
+#: More new keys in a row than this are a stream, as from a text that grows on every call.
 _STREAM = 10
 #: The call on which a key is captured after a stream, and while in debt. Else it is the second.
 _AFTER_STREAM, _IN_DEBT = 4, 16

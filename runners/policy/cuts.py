@@ -9,6 +9,7 @@ from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import source_of
+from torchquilt.runners.policy import growth
 from torchquilt.runners.policy.reasons import NO_LAUNCH
 from torchquilt.runners.policy.verdicts import Verdicts, launches
 
@@ -20,7 +21,9 @@ NO_CAPTURE = "no_capture"
 
 def cut(program: Program, veto: Callable[[Node], str | None], drivers: Container[str]) -> None:
     """Part the nodes that run plain from the others, and give every region its verdict."""
-    verdicts = Verdicts(program.graph_module.graph.nodes, veto, drivers)
+    growing = dict.fromkeys(growth.growing_work(program), growth.REASON)
+    nodes = program.graph_module.graph.nodes
+    verdicts = Verdicts(nodes, lambda node: veto(node) or growing.get(node), drivers)
     main = next(iter(verdicts.devices.values()), None)
     labels = {node: f"it runs on {at}" for node, at in verdicts.devices.items() if at != main}
     labels.update(verdicts.reasons)

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from torchquilt.regions.effects import memory_of
-from torchquilt.regions.port import NAME, ORIGIN, Origin, Port
+from torchquilt.regions.port import NAME, ORIGIN, Origin, Port, holder_of
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.runners.policy.cuts import VERDICT
@@ -117,7 +117,7 @@ class Planner:
         self._home = {node: region for region in regions for node in region.nodes}
         ports = (port for region in regions for port in region.inputs)
         self._written = {memory_of(port.node) for port in ports if port.mutated and port.node}
-        self._state = {_container(node) for node in self._written} - {None}
+        self._state = {holder_of(node) for node in self._written} - {None}
 
     def plan(self, region: Region, device: torch.device) -> Plan:
         """The plan for capturing ``region`` on ``device``."""
@@ -165,9 +165,9 @@ class Planner:
                 )
         if node in self._written:
             return InputPlan(InputMode.RESIDENT, "an argument that the graph updates in place")
-        if _container(node) in self._state:
+        if holder_of(node) in self._state:
             return InputPlan(
-                InputMode.RESIDENT, f"part of {_container(node)}, which the graph updates"
+                InputMode.RESIDENT, f"part of {holder_of(node)}, which the graph updates"
             )
         return InputPlan(InputMode.COPIED, "an argument, which may be another tensor on each call")
 
@@ -181,11 +181,3 @@ class Planner:
             if self._views and memory not in self._kept_memory
             else OutputMode.RESULT
         )
-
-
-def _container(node: Node) -> str | None:
-    """The object that an argument is an attribute of, such as a key-value cache."""
-    if node.op != "placeholder" or node.meta.get(ORIGIN, Origin.ARGUMENT) != Origin.ARGUMENT:
-        return None
-    found = re.match(r"(\w+)\.", node.meta.get(NAME, ""))
-    return found[1] if found else None

@@ -7,7 +7,7 @@ from torchquilt.runners.driver import Uncapturable
 
 CHANGING = (
     "its shapes or numbers keep changing, so it captures only those that keep coming back; "
-    "tq.Buckets or a static cache makes them repeat"
+    "tq.Buckets makes them repeat"
 )
 FIRST = "the first capture of this region"
 NO_LAUNCH = "it only takes views or computes sizes, which launches nothing"

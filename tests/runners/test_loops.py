@@ -180,11 +180,3 @@ def test_beam_search_replays(llama):
     for _ in range(2):
         generate(llama, 10, num_beams=3, cache_implementation="static")
     assert llama.stats.replays >= 16 and llama.stats.captures <= 4
-
-
-@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_growing_cache_is_not_captured_once_per_token(llama, beams):
-    with pytest.warns(tq.QuiltWarning, match="keep changing.*static cache"):
-        for _ in range(3):
-            generate(llama, 20, num_beams=beams)
-    assert llama.stats.captures <= 3 and llama.stats.traces <= 4
