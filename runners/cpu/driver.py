@@ -14,13 +14,15 @@ from torchquilt.runners.cpu.in_place import update_in_place
 from torchquilt.runners.cpu.kernel import listener
 from torchquilt.runners.cpu.launch_list import LaunchList
 from torchquilt.runners.cpu.library import library
-from torchquilt.runners.cpu.memory import CpuPool, machine_memory
+from torchquilt.runners.cpu.memory import CpuPool, machine_memory, trim_heap
 from torchquilt.runners.cpu.pointwise import to_launches
 from torchquilt.runners.cpu.trace import Step, View, flatten, region_starts, replace
 from torchquilt.runners.driver import GraphDriver, Recording
 
 #: The part of the machine's memory that a model's captures may hold by default.
 _OF_MACHINE = 0.25
+#: A smaller recording leaves too little behind in the heap to be worth trimming it.
+_WORTH_TRIMMING = 1 << 22
 
 
 class CpuRecording(Recording):
@@ -140,4 +142,7 @@ class CpuDriver(GraphDriver):
     ) -> CpuRecording:
         with torch.inference_mode(False), torch.no_grad(), cpu.DisableAutocast():
             steps, results = recorder.trace(function, args)
-            return CpuRecording(steps, results, pool or CpuPool())
+            recording = CpuRecording(steps, results, pool or CpuPool())
+        if recording.bytes >= _WORTH_TRIMMING:
+            trim_heap()
+        return recording

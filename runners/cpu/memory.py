@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -85,6 +86,16 @@ class CpuPool(PoolMemory):
         self._recordings.discard(recording)
         if not self._recordings:
             self._arena = UntypedStorage(0)
+
+
+def trim_heap() -> None:
+    """Give freed pages back to the system, where the C library is one that would keep them.
+
+    A recording's small objects outlive the tensors that lay between them, and glibc fills those
+    holes with nothing larger.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @cache
