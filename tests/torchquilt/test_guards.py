@@ -119,6 +119,8 @@ def changes(patch):
             Settings, "flip", property(lambda _: True, lambda *_: None), raising=False
         ),
         "method of Tensor": lambda m, layer: patch.setattr(torch.Tensor, "tanh", lambda x: x / 9),
+        "shadowed submodule": lambda m, layer: vars(layer).update(act=nn.LogSigmoid()),
+        "shadowed buffer": lambda m, layer: vars(layer).update(offset=-torch.ones(4)),
         "class attribute over a buffer": lambda m, layer: patch.setattr(
             Base, "offset", -2, raising=False
         ),
