@@ -60,7 +60,7 @@ def _described(codes: Iterable[types.CodeType], script: types.ModuleType) -> lis
     loaded = ((name, getattr(module, "__dict__", {})) for name, module in list(sys.modules.items()))
     homes = {s.get("__file__"): name for name, s in loaded if s.get("__name__") == name}
     found = set()
-    for code in {each for each in codes if each.co_code != OUTERMOST.co_code}:
+    for code in {each for each in codes if each.co_varnames != OUTERMOST.co_varnames}:
         name, checksum = homes.get(code.co_filename, MAIN), code_digest(code)
         module = module_named(name, script)
         # Tracing patches some of torch's own functions, though never a layer's forward.

@@ -60,7 +60,7 @@ def method_members(model: torch.nn.Module, compiled: Collection[str]) -> dict[st
         and not (name.startswith("__") or hasattr(torch.nn.Module, name))
         and not children.isdisjoint(_names_in(getattr(inspect.unwrap(member), "__code__", None)))
     }
-    return watched | {name: _compiled(cls, name) for name in compiled}
+    return watched | {name: _compiled(cls, name) for name in compiled if hasattr(cls, name)}
 
 
 def _names_in(code: object) -> Iterator[str]:

@@ -142,7 +142,7 @@ class Signatures:
 
     def _is_start(self, call: Call) -> bool:
         """Whether ``call`` is the model's own function, or is handed the model's arguments."""
-        if call.code.co_code == self._outermost.co_code:  # that of a compiled method
+        if call.code.co_varnames == self._outermost.co_varnames:  # that of a compiled method
             return True
         if any(call.code == function.__code__ for function in self._functions()):
             return True

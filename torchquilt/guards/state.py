@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from torchquilt.guards.guard import describe
+from torchquilt.guards.members import HEAP_TYPE
 
 _PLAIN = (
     *(types.NoneType, types.EllipsisType, str, bytes, range, numbers.Number),
@@ -45,7 +46,6 @@ _HOOKS = {
     "_backward_hooks": (),
 }
 HOOK_STEPS = frozenset(f".{name}" for name in _HOOKS)
-_HEAP_TYPE = 1 << 9
 #: Stands for an attribute or a key that is not there.
 ABSENT: Any = type("Absent", (), {})()
 
@@ -173,7 +173,7 @@ def is_open(value: Any) -> bool:
 def _is_open_class(cls: Any) -> bool:
     def is_python(base: type) -> bool:
         native = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-        return bool(base.__flags__ & _HEAP_TYPE) and not native
+        return bool(base.__flags__ & HEAP_TYPE) and not native
 
     if issubclass(cls, torch.Tensor):
         return True
