@@ -33,14 +33,11 @@ def lookup_guards(
     tensor_methods: Collection[str],
 ) -> list[Guard]:
     """What ``guards`` leave out, for a trace of ``traced_code`` that calls ``tensor_methods``."""
-    found: list[Guard] = []
+    found = shadow_guards(guards, values)
     names: dict[type, set[str]] = defaultdict(set)
     for path, registered in _registered_names(guards).items():
-        module = values[path]
-        if isinstance(module, torch.nn.Module):
+        if isinstance(module := values[path], torch.nn.Module):
             names[type(module)] |= registered
-            if unshadowed := frozenset(registered.difference(vars(module))):
-                found.append(Guard((*path, "{0}.__dict__"), "lacks all", unshadowed))
     traced = set(traced_code)
 
     @functools.cache
@@ -64,6 +61,16 @@ def lookup_guards(
             hooks = getattr(torch.nn.modules.module, name)
             found.append(Guard((_HOME, f"{{0}}.{name}"), "length", len(keys_of(hooks))))
     return found
+
+
+def shadow_guards(guards: Iterable[Guard], values: Values) -> list[Guard]:
+    """That no attribute hides a submodule, a parameter or a buffer which ``guards`` read."""
+    return [
+        Guard((*path, "{0}.__dict__"), "lacks all", unshadowed)
+        for path, registered in _registered_names(guards).items()
+        if isinstance(values[path], torch.nn.Module)
+        and (unshadowed := frozenset(registered.difference(vars(values[path]))))
+    ]
 
 
 def _pinned(code: types.CodeType | None, matters: bool) -> Identity | None:

@@ -28,6 +28,7 @@ from torchquilt.front.tracing.frame import Call, run_dynamo, summary
 from torchquilt.guards.check import first_failure
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.guard import Guard
+from torchquilt.guards.lookups import shadow_guards
 from torchquilt.guards.paths import LOCALS, Path, Values
 from torchquilt.regions.program import results_of
 
@@ -102,6 +103,7 @@ def trace_block(module: torch.nn.Module, arguments: Arguments) -> TracedBlock:
     output = traced.tracer_output.output_graph
     extraction = Extraction(output)
     guards = _guards_of(extraction, found.writes)
+    guards += shadow_guards(guards, extraction.values)
     index = {id(tensor): Argument(i) for i, tensor in enumerate(tensors)}
     graph_module, inputs = found.graph_module, found.inputs
     sources = [dynamo_source_of(n) for n in graph_module.graph.find_nodes(op="placeholder")]
