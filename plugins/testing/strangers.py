@@ -6,6 +6,7 @@ chain of new values leads to a wrong result.
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -113,7 +114,7 @@ def first_stranger(good: Spy, bad: Spy) -> Stranger | None:
     apart = [{n: distance(run, sketch) for n, sketch in run.values.items()} for run in bad.runs]
     # A result whose very size is new was padded, so its values say nothing.
     ends = [
-        {node: each[node] for node in _results(run.program) if each.get(node, math.inf) < math.inf}
+        {node: each[node] for node in _results(run) if each.get(node, math.inf) < math.inf}
         for run, each in zip(bad.runs, apart, strict=True)
     ]
     worst = max((each for results in ends for each in results.values()), default=0.0)
@@ -127,11 +128,18 @@ def first_stranger(good: Spy, bad: Spy) -> Stranger | None:
     return None
 
 
-def _results(program: Program) -> list[Node]:
+def _results(run: _Run) -> list[Node]:
     """What a graph returns or writes. A rewrite may rightly save other values for the backward."""
+    program = run.program
     returned = program.results[: len(program.results) - program.saved_outputs]
     writes = [node for node in program.graph_module.graph.nodes if written_by(node)]
-    return [each for each in [*returned, *writes] if isinstance(each, Node)]
+    sketches = {n: run.values.get(n) for n in [*returned, *writes] if isinstance(n, Node)}
+    scales = {n: float(s.sums.norm()) / (s.size or 1) ** 0.5 for n, s in sketches.items() if s}
+    if program.direction != "bwd" or not scales:
+        return list(scales)
+    # A gradient that is zero in theory is all rounding, and so is new in every run.
+    noise = 1e-4 * statistics.median(scales.values())
+    return [node for node, scale in scales.items() if not 0 < scale < noise]
 
 
 def _origin(

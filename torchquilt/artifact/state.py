@@ -69,23 +69,27 @@ class State:
         """The tensors whose values have changed."""
         return [each.tensor for each in self._values if each.differ()]
 
-    def restore(self) -> None:
-        """Put back what has changed."""
+    def restore(self) -> bool:
+        """Put back what has changed. Returns whether anything had, generators aside."""
+        changed = False
         for container, contents in self._containers:
             if _ids(container) != _ids(contents):
+                changed = True
                 container.clear()
                 (container.update if isinstance(container, dict) else container.extend)(contents)
         for members, key, value in self._bindings:
             if members.get(key) is not value:
-                members[key] = value
+                changed, members[key] = True, value
         for generator, state in self._generators:
             generator.set_state(state)
         for tensor, gradient in self._gradients:
             if tensor.is_leaf and tensor.grad is not gradient:
-                tensor.grad = gradient
+                changed, tensor.grad = True, gradient
         for each in self._values:
             if each.differ():
+                changed = True
                 each.put_back()
+        return changed
 
 
 @contextlib.contextmanager

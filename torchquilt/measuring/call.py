@@ -50,6 +50,7 @@ class Call:
         self.leaves = [each for each in tensors if each.is_leaf and each.requires_grad]
         self._keeps_graph = any(each.grad_fn for each in tensors)
         self._tangents: dict[tuple[Any, ...], Tensor] = {}
+        self._calls_without_change = 0
         gpus = (each.device for each in tensors if each.is_cuda)
         self.timeline = Timeline(next(gpus, torch.device("cpu")))
 
@@ -74,7 +75,10 @@ class Call:
 
     def undo(self) -> None:
         """Put back the arguments, and the model's buffers and counters."""
-        self._between_calls.restore()
+        # Looking for changes cools the caches, which would make a short call seem slower.
+        if self._calls_without_change < 3:
+            changed = self._between_calls.restore()
+            self._calls_without_change = 0 if changed else self._calls_without_change + 1
 
     def _with(self, tensors: Mapping[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not tensors:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchquilt._compat import views
 from torchquilt.ahead import Example, entered
 from torchquilt.artifact.model import module_in
 from torchquilt.compiled import Compiled, compile
@@ -128,13 +129,9 @@ def _times(call: Call, functions: Mapping[str, Callable[..., Any]]) -> dict[str,
 
 def _memory(call: Call, function: Callable[..., Any]) -> int:
     """The most that a call allocates at once, and what its captures keep between calls."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+    with views.allocations(on_gpu=call.timeline.device.type == "cuda") as changes:
         call.run(function)
     call.undo()
-    results: Any = profiler.kineto_results
-    device = call.timeline.device.type.upper()
-    events = (each for each in results.events() if each.name() == "[memory]")
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.device_type().name == device)
-    peak = max(itertools.accumulate((size for _, size in changes), initial=0))
+    peak = max(itertools.accumulate(changes, initial=0))
     model = function._scope.state.get(ModelCaptures) if isinstance(function, Compiled) else None
-    return int(peak + sum(slot.capture.bytes for slot in (model.cache.slots if model else ())))
+    return peak + sum(int(slot.capture.bytes) for slot in (model.cache.slots if model else ()))

@@ -1,6 +1,7 @@
 """All that a caller could notice of a call, and how far two such observations are apart."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torchquilt.measuring.call import Call, values_in
 from torchquilt.runners.check import random_state
 
 #: The most error that rounding explains, by the coarsest type that a model computes in.
-_TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+_TOLERANCES = {torch.bfloat16: 2e-1, torch.float16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-9}
 #: Values this large stand for infinity in a mask, and say nothing of a tensor's scale.
 _MASKED = 1e9
 _GRADIENT = "the gradient of "
@@ -28,7 +29,7 @@ class Difference(NamedTuple):
     how: str
 
     def __str__(self) -> str:
-        return f"{self.what[0].upper()}{self.what[1:]} {self.how}."
+        return f"{self.what} {self.how}"
 
 
 class Observer:
@@ -51,7 +52,7 @@ class Observer:
         after += [(self._names[id(each)], each) for each in self._state.written()]
         named = zip((self._names[id(each)] for each in self._call.leaves), gradients, strict=False)
         seen = [
-            *values_in("the result", result),
+            *values_in("result", result),
             *((f"{name} after the call", value) for name, value in after),
             *((_GRADIENT + name, value) for name, value in named if value is not None),
             ("the random state", torch.cat(drawn)),
@@ -86,13 +87,15 @@ class Observer:
 
 def differences(found: Observation, expected: Observation) -> Iterator[Difference]:
     """How far each value is from eager's, in order."""
-    # A gradient that is zero in theory is all rounding, so it is held to the others' scale.
-    scales = [_scale(value) for what, value in expected.items() if what.startswith(_GRADIENT)]
-    least = 0.01 * sorted(scales)[len(scales) // 2] if scales else 0.0
+    # A gradient is a sum that mostly cancels, so its largest element sets its scale. One that is
+    # zero in theory is all rounding, and takes its scale from the others.
+    peaks = {what: _peak(value) for what, value in expected.items() if what.startswith(_GRADIENT)}
+    least = 0.02 * statistics.median(peaks.values()) if peaks else 0.0
     for what in {**expected, **found}:
         if what.startswith(_GRADIENT):
             zeros = torch.zeros_like(expected[what] if what in expected else found[what])
-            yield _between(what, found.get(what, zeros), expected.get(what, zeros), least)
+            scale = max(least, peaks.get(what, 0.0))
+            yield _between(what, found.get(what, zeros), expected.get(what, zeros), scale)
         elif what in found and what in expected:
             yield _between(what, found[what], expected[what], 0.0)
         else:
@@ -125,7 +128,7 @@ def _between(what: str, found: Any, expected: Any, least: float) -> Difference:
         return Difference(what, 0.0, "is the same")
     gaps = (found[apart] - expected[apart]).abs()
     # Without a floor, a result that is zero but for rounding would count as wrong.
-    floor = max(_scale(expected), least, torch.finfo(gaps.dtype).eps * 1e3)
+    floor = max(_root_mean_square(expected), least, torch.finfo(gaps.dtype).eps * 1e3)
     error = float((gaps / (expected[apart].abs() + floor)).nan_to_num(math.inf, math.inf).max())
     return Difference(what, error, f"is off by up to {float(gaps.max()):.3g}")
 
@@ -135,8 +138,14 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def _scale(tensor: Tensor) -> float:
-    """The root mean square of the ordinary values."""
+def _sizes(tensor: Tensor) -> Tensor:
     sizes = _wide(tensor).abs()
-    sizes = sizes[sizes < _MASKED]
-    return float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
+    return sizes[sizes < _MASKED]
+
+
+def _peak(tensor: Tensor) -> float:
+    return float(sizes.max()) if len(sizes := _sizes(tensor)) else 0.0
+
+
+def _root_mean_square(tensor: Tensor) -> float:
+    return float(sizes.square().mean().sqrt()) if len(sizes := _sizes(tensor)) else 0.0

@@ -14,10 +14,11 @@ from torchquilt.regions.region import Region
 from torchquilt.views.document import Paragraph, escaped
 from torchquilt.views.listing import op_name, type_of
 from torchquilt.views.picture import svg
-from torchquilt.views.wording import clipped, counted, printable
+from torchquilt.views.wording import clipped, counted, grouped, printable
 
 MAX_OPS = 300
 _WIDTH, _HEIGHT, _LANE, _ROW, _LANES = 152, 32, 164, 50, 5
+_WEIGHTS = (Origin.PARAMETER, Origin.BUFFER)
 #: The colour and the corners' radius of each kind of box.
 _LOOKS = {
     "op": ("#4c8dda", 4),
@@ -30,7 +31,8 @@ _LOOKS = {
 class _Box(NamedTuple):
     kind: str
     name: str
-    node: Node
+    #: The second line.
+    detail: str
 
 
 @dataclass
@@ -70,15 +72,19 @@ def _graph(region: Region) -> tuple[list[_Box], set[tuple[int, int]]]:
     edges: set[tuple[int, int]] = set()
     makers: dict[Node, set[int]] = {}
 
-    def add(kind: str, name: str, node: Node) -> None:
-        edges.update((maker, len(boxes)) for maker in makers.get(node, ()))
+    def add(kind: str, name: str, *nodes: Node, detail: str = "") -> None:
+        edges.update((maker, len(boxes)) for maker in makers.get(nodes[0], ()))
         if kind != "out":
-            makers[node] = {len(boxes)}
-        boxes.append(_Box(kind, name, node))
+            makers.update((node, {len(boxes)}) for node in nodes)
+        boxes.append(_Box(kind, name, detail or type_of(nodes[0])))
 
-    for port, node in _tensors(region.inputs):
-        is_weight = port.origin in (Origin.PARAMETER, Origin.BUFFER)
-        add("weight" if is_weight else "in", port.name, node)
+    for group in grouped(_tensors(region.inputs), lambda pair: _owner(pair[0]) or pair[0]):
+        (port, node), *others = group
+        if others:
+            own = ", ".join(each.name.rpartition(".")[2] for each, _ in group)
+            add("weight", _owner(port), *(node for _, node in group), detail=own)
+        else:
+            add("weight" if port.origin in _WEIGHTS else "in", port.name, node)
     working = set(filter(_works, region.nodes)) or set(region.nodes)
     for node in region.nodes:
         makers[node] = {i for arg in node.all_input_nodes for i in makers.get(arg, ())}
@@ -93,8 +99,13 @@ def _tensors(ports: Sequence[Port]) -> list[tuple[Port, Node]]:
     return [(port, port.node) for port in ports if port.node and port.is_tensor]
 
 
+def _owner(port: Port) -> str:
+    """For a weight, the path of its module, whose weights share a box."""
+    return port.name.rpartition(".")[0] if port.origin in _WEIGHTS else ""
+
+
 def _works(node: Node) -> bool:
-    if node.op == "get_attr" or node.target is operator.getitem:
+    if node.op == "get_attr" or op_name(node) == "scalar_tensor" or node.target is operator.getitem:
         return False
     return viewed_by(node) is None or bool(written_by(node))
 
@@ -113,12 +124,11 @@ def _edge(start: tuple[int, int], end: tuple[int, int], middle: int, reach: list
 def _drawn(box: _Box, x: int, y: int) -> str:
     colour, radius = _LOOKS[box.kind]
     name = escaped(clipped(printable(box.name), 22, keep_end=box.kind != "op"))
-    hint = box.node.name if box.kind == "op" else box.name
     return (
         f'<g class="tq-{box.kind}" transform="translate({x} {y})" text-anchor="middle" '
-        f'font-size="10.5"><title>{escaped(hint)}</title>'
+        f'font-size="10.5"><title>{escaped(box.name)}</title>'
         f'<rect x="{-_WIDTH // 2}" width="{_WIDTH}" height="{_HEIGHT}" rx="{radius}" '
         f'fill="{colour}" fill-opacity=".14" stroke="{colour}"/>'
         f'<text y="14" font-weight="700">{name}</text>'
-        f'<text y="26" opacity=".8">{escaped(clipped(type_of(box.node), 22))}</text></g>'
+        f'<text y="26" opacity=".8">{escaped(clipped(printable(box.detail), 22))}</text></g>'
     )

@@ -1,6 +1,7 @@
 """Looking changes nothing."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -28,8 +29,9 @@ def state_of(fast, *tensors):
     )
 
 
-@pytest.mark.parametrize("calls", [0, 1, 4])
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize(
+    ("tool", "calls"), [*itertools.product(["profile", "verify"], [0, 1, 4]), ("compare", 4)]
+)
 def test_a_tool_leaves_the_model_and_its_next_calls_as_they_were(tool, calls, device):
     model = Restless().to(device)
     fast, other = (

@@ -110,10 +110,10 @@ def test_it_is_the_models_own_captures_that_are_checked():
 @pytest.mark.parametrize(
     ("old", "new", "told"),
     [
-        (torch.cos, torch.sin, r"Args[1] after the call"),
-        (torch.tan, torch.sin, "The result['inner'].value"),
-        (torch.exp, lambda x: x.exp() + 0 * torch.rand_like(x), "The random state"),
-        (torch.exp, lambda x: x.exp() / (x != x.max()) * (x != x.max()), "The result['plain']"),
+        (torch.cos, torch.sin, "args[1] after the call"),
+        (torch.tan, torch.sin, "result['inner'].value"),
+        (torch.exp, lambda x: x.exp() + 0 * torch.rand_like(x), "the random state"),
+        (torch.exp, lambda x: x.exp() / (x != x.max()) * (x != x.max()), "result['plain']"),
     ],
 )
 def test_everything_that_a_caller_could_notice_is_compared(old, new, told):
@@ -129,10 +129,27 @@ def test_everything_that_a_caller_could_notice_is_compared(old, new, told):
     fast = tq.compile(function, [tq.ReplacePattern(old, new)])
     result = tq.verify(fast, torch.rand(300), torch.zeros(300))
     assert result.transform == "ReplacePattern"
-    assert result.difference.lower().startswith(told.lower())
+    assert result.difference.startswith(told)
 
 
 @torch.no_grad()
 def test_padding_that_reaches_the_real_rows_is_blamed_on_its_pass():
     fast = tq.compile(lambda x: x.softmax(0), [tq.Buckets("x", sizes=[8])])
     assert tq.verify(fast, torch.randn(5, 2)).transform == "Buckets"
+
+
+def test_rounding_in_a_gradient_that_is_zero_in_theory_is_no_difference():
+    def function(x, shift, scale):
+        return (torch.tanh(x * scale) + shift).softmax(-1)
+
+    def in_double(x, dim):
+        return x.double().softmax(dim).float()
+
+    def straight_through(x):
+        return x + (torch.tanh(x) - x).detach()
+
+    args = torch.randn(9, 50), *(torch.ones(size, requires_grad=True) for size in (1, 50))
+    rounding = tq.ReplacePattern(lambda x: x.softmax(-1), lambda x: in_double(x, -1))
+    assert tq.verify(tq.compile(function, [rounding]), *args).ok
+    both = tq.Pipeline([rounding, tq.ReplacePattern(torch.tanh, straight_through)])
+    assert "gradient of args[2]" in tq.verify(tq.compile(function, both), *args).difference

@@ -11,6 +11,7 @@ import torch
 import torchquilt as tq
 from benchmarks.display import chain
 from tests import models
+from tests.torchquilt.measuring.subjects import Net
 
 playwright = pytest.importorskip("playwright.sync_api")
 Image = pytest.importorskip("PIL.Image")
@@ -106,6 +107,26 @@ def test_a_report_is_legible_and_nothing_in_its_picture_overlaps(show, built, na
 def test_forward_and_backward_and_a_regions_ops_are_drawn_without_overlap(show, trained):
     for value in (trained, trained.regions["g0.fwd.r1"], trained.regions["g0.bwd.r1"]):
         assert show(value).evaluate(FAULTS) == []
+
+
+@pytest.fixture(scope="module")
+def measured():
+    model, x = Net(), torch.randn(2, 8)
+    wrong = [tq.ReplacePattern(torch.nn.functional.silu, torch.relu)]
+    fast = tq.compile(model, [tq.ShareRepeats(), tq.CUDAGraphRunner()])
+    with torch.no_grad():
+        comparison = tq.compare(model, tq.Example(x), {"none": [], "a long name " * 3: wrong})
+        verification = tq.verify(tq.compile(model, wrong), x)
+    return {"profile": tq.profile(fast, x), "compare": comparison, "verify": verification}
+
+
+@pytest.mark.parametrize("theme", THEMES)
+@pytest.mark.parametrize("name", ["profile", "compare", "verify"])
+def test_a_measurement_is_legible_and_nothing_in_it_overlaps(show, measured, name, theme):
+    page = show(measured[name], theme)
+    assert page.evaluate(FAULTS) == []
+    for selector in (".tq-title", ":is(.tq-bar, td, dd)", ":is(svg text, b) >> nth=-1"):
+        assert contrast(page, selector) > 4.5, selector
 
 
 def test_a_click_unfolds_a_section(show, trained):

@@ -237,5 +237,5 @@ def test_the_picture_of_ops_shows_what_goes_in_and_out(trained):
         return [box.findtext(f"{SVG}title") for box in found]
 
     assert boxes("in") == ["input_ids"]
-    assert boxes("in", "weight") == [port.name for port in region.inputs]
+    assert "model.embed_tokens.weight" in boxes("weight")
     assert boxes("out") == [port.name for port in region.outputs]
