@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 import random
 import types
@@ -110,12 +111,12 @@ class _Values:
         is_weight = type(tensor) is torch.nn.Parameter
         self._copy = tensor.detach().to("cpu", copy=True) if is_weight else tensor.detach().clone()
         # A subclass, such as a quantised weight, may have no way to compare its values.
-        is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        self._version = None if is_plain or tensor.is_inference() else version_of(tensor)
+        self._is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        self._version = _version_of(tensor)
 
     def differ(self) -> bool:
-        if self._version is not None:
-            return version_of(self.tensor) != self._version
+        if not self._is_plain:
+            return _version_of(self.tensor) != self._version
         return not torch.equal(self.tensor.detach(), self._copy.to(self.tensor.device))
 
     def put_back(self) -> None:
@@ -124,6 +125,14 @@ class _Values:
                 self.tensor.data.copy_(self._copy)
             else:  # an observer of quantisation resizes its buffers
                 self.tensor.data = self._copy.to(self.tensor.device, copy=True)
+        # Whoever has seen the write must see this one. Others, such as a backward, need not.
+        if _version_of(self.tensor) != self._version:
+            torch.autograd.graph.increment_version(self.tensor)
+            self._version = _version_of(self.tensor)
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
@@ -166,5 +175,5 @@ def _inside(value: Any) -> Iterable[Any]:
             ]
             return [*cells, *own, value.__defaults__, value.__kwdefaults__]
         case torch.nn.Module():
-            return vars(value), type(value).forward
+            return vars(value), inspect.getattr_static(type(value), "forward", None)
     return [getattr(value, "__dict__", None)]

@@ -19,7 +19,9 @@ from torchquilt.measuring import stand_ins
 from torchquilt.measuring.call import Call, repeatable
 from torchquilt.measuring.observation import Observer, differences
 from torchquilt.plugins import registry
+from torchquilt.regions.scope import Scope
 from torchquilt.runners.model_captures import ModelCaptures
+from torchquilt.transforms.toolkit.derived.store import Store
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.views.comparison import EAGER, Comparison, ComparisonRow
 
@@ -128,10 +130,16 @@ def _times(call: Call, functions: Mapping[str, Callable[..., Any]]) -> dict[str,
 
 
 def _memory(call: Call, function: Callable[..., Any]) -> int:
-    """The most that a call allocates at once, and what its captures keep between calls."""
+    """The most that a call allocates at once, and what is kept between calls."""
     with views.allocations(on_gpu=call.timeline.device.type == "cuda") as changes:
         call.run(function)
     call.undo()
     peak = max(itertools.accumulate(changes, initial=0))
-    model = function._scope.state.get(ModelCaptures) if isinstance(function, Compiled) else None
-    return peak + sum(int(slot.capture.bytes) for slot in (model.cache.slots if model else ()))
+    return peak + (_kept(function._scope) if isinstance(function, Compiled) else 0)
+
+
+def _kept(scope: Scope) -> int:
+    """The memory of a compiled model's captures and derived tensors."""
+    model, store = scope.state.get(ModelCaptures), scope.state.get(Store)
+    captures = [slot.capture for slot in model.cache.slots] if model else []
+    return sum(each.bytes for each in [*captures, *filter(None, [store])])

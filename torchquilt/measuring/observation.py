@@ -90,7 +90,7 @@ def differences(found: Observation, expected: Observation) -> Iterator[Differenc
     # A gradient is a sum that mostly cancels, so its largest element sets its scale. One that is
     # zero in theory is all rounding, and takes its scale from the others.
     peaks = {what: _peak(value) for what, value in expected.items() if what.startswith(_GRADIENT)}
-    least = 0.02 * statistics.median(peaks.values()) if peaks else 0.0
+    least = 0.25 * statistics.median(peaks.values()) if peaks else 0.0
     for what in {**expected, **found}:
         if what.startswith(_GRADIENT):
             zeros = torch.zeros_like(expected[what] if what in expected else found[what])

@@ -29,7 +29,7 @@ class Comparison(Records):
 
     A record has ``stack``, ``first_seconds``, ``seconds`` (the median of steady calls),
     ``low_seconds`` and ``high_seconds`` (their quartiles), ``bytes`` (the most that a call
-    allocates, with what its captures keep) and ``error`` (as ``tq.verify`` gives it).
+    allocates, with its captures and derived weights) and ``error`` (as ``tq.verify`` gives it).
     """
 
     def __init__(self, rows: Sequence[ComparisonRow], tolerance: float) -> None:

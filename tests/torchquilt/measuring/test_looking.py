@@ -135,3 +135,37 @@ def test_what_is_not_compiled_or_not_yet_built_is_refused(tool):
         TOOLS[tool](Net(), torch.randn(2, 8))
     with pytest.raises(tq.QuiltError, match="lazy"):
         TOOLS[tool](tq.compile(torch.nn.LazyLinear(2), []), torch.randn(2, 8))
+
+
+@pytest.mark.parametrize("tool", ["profile", "verify"])
+@torch.no_grad()
+def test_a_derived_tensor_does_not_keep_a_write_that_was_undone(tool):
+    linear, x = torch.nn.Linear(8, 8, bias=False), torch.randn(2, 8)
+
+    @tq.transform
+    def copying(program):
+        for node in tq.find_nodes(program, torch.nn.functional.linear):
+            node.update_arg(1, tq.derive(program, torch.clone, node.args[1]))
+        return program
+
+    def function(x, decays):
+        if decays:
+            torch.compiler.disable(lambda: linear.weight.mul_(0.5))()
+        return linear(x)
+
+    fast = tq.compile(function, [copying])
+    fast(x, False), fast(x, True)
+    assert TOOLS[tool](fast, x, True)
+    torch.testing.assert_close(fast(x, False), linear(x))
+
+
+def test_a_compiled_method_and_a_compiled_forward_can_be_looked_at():
+    class Encoder(Net):
+        def encode(self, x):
+            return self.layers[0](x)
+
+    fast, model, x = tq.compile(Encoder(), [], methods=["encode"]), Net(), torch.randn(2, 8)
+    model.forward = tq.compile(model.forward, [tq.ReplacePattern("silu", torch.relu)])
+    assert "g0.bwd.r0" in [row["region"] for row in tq.profile(fast.encode, x)]
+    assert tq.verify(model, x).op == "relu"
+    assert fast.stats.traces == model.forward.stats.traces == 0

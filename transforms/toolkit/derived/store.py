@@ -68,6 +68,11 @@ class Store:
             kept.generations, kept.versions = generations, _versions(weights, kept)
         return kept
 
+    @property
+    def bytes(self) -> int:
+        """The size of all that is kept."""
+        return sum(value.nbytes for kept in list(self._kept.values()) for value in kept.values)
+
     def drop_unread(self) -> None:
         """Free what no graph reads."""
         for key, kept in list(self._kept.items()):
