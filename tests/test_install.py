@@ -73,5 +73,6 @@ def test_the_demo_runs_from_a_clean_install(form, tmp_path):
     )
     assert re.search(r"g0\.inf\.r1 .* S+c*", printed)
     assert float(re.search(r"difference from eager: (\S+)", printed)[1]) < 1e-4
+    assert len(printed.splitlines()) <= 24 and "--report" in printed
     assert "fallbacks=0" in printed
     assert "replays=0" not in printed
