@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchquilt as tq
 
@@ -24,7 +25,8 @@ def examples_of(page):
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "page.py").write_text(examples_of(page))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    # A page may turn gradients off for good.
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.enable_grad():
         runpy.run_path(str(script), run_name="page")
     given = [str(each.message) for each in caught if issubclass(each.category, tq.QuiltWarning)]
     shown = WARNING.findall(examples_of(page))
