@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
+from torchquilt.front.blocks.opening import close_blocks, open_blocks
 from torchquilt.front.lowering.backward import Boxed
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.lowering import Lowering, autograd_settings, pair_with_forward
@@ -78,14 +79,18 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             pair_with_forward(program)
             return lowering.finish(program)  # WRAP, where a loaded program joins in
 
+    opened = open_blocks(traced.graph_module, pipeline)
     traced.examples = inputs
     pipeline.run_stages(traced, Stage.REWRITE)
     traced.examples = ()
+    # A failure with shared blocks is tried again without them, before a pass is blamed.
+    editors = [] if opened else list(pipeline)
     # Without this, torch removes a draw whose result is unused, and later draws differ.
     with autograd.inductor_config.patch(fallback_random=True):
-        with autograd_settings(), blamed_for_edits(list(pipeline), traced):
+        with autograd_settings(), blamed_for_edits(editors, traced):
             lifted = lift(traced, inputs)
             tie_constant_gradients(lifted.program.graph_module)
-            lower_blocks(traced, pipeline)
+            close_blocks(lifted.program.graph_module, opened)
+            lower_blocks(lifted.program)
             compiled = lowering.through_autograd(lifted, compile_aten)
         return lowering.enclose(compiled)

@@ -96,6 +96,8 @@ def propagate(module: GraphModule, edited: Set[Node], *, traced: bool) -> set[No
     nodes = list(module.graph.nodes)
     key = "example_value" if traced else "val"
     replay_all = traced and any(_RESHAPE_IN_PLACE.fullmatch(_bare(node)) for node in nodes)
+    modes = passes.enter_autocast, passes.enter_inference_mode, passes.set_grad_enabled
+    replay_all |= any(node.target in modes for node in edited)  # they reach nodes that are no users
     stale, ran = set(edited), set()
     with ExitStack() as stack:
         mode = stack.enter_context(faking(nodes))

@@ -23,10 +23,8 @@ from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.paths import LOCALS
 from torchquilt.regions.scope import Trace, log
-from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.share_repeats import ShareRepeats
 from torchquilt.transforms.toolkit.pipeline import Pipeline
-from torchquilt.transforms.toolkit.transform import Stage
 
 #: Fewer equal blocks than this are traced where they stand, which is then no slower.
 MIN_REPEATS = 3
@@ -39,8 +37,6 @@ class BlockTracer:
 
     def __init__(self, pipeline: Pipeline, names: Names) -> None:
         self._sharing = [each for each in pipeline if isinstance(each, ShareRepeats)]
-        if any(each.stage is Stage.REWRITE and type(each) is not Buckets for each in pipeline):
-            self._sharing = []  # the passes must see the whole model, by its own paths
         self._names = names
         self._kinds: dict[int, Any] = {}
         self._counts: Counter[Any] = Counter()

@@ -101,4 +101,4 @@ def _detached(block: Block, unused: frozenset[int]) -> Block:
         for index, layout in enumerate(block.outputs)
     ]
     graph_module = GraphModule(block.graph_module, graph)
-    return Block(graph_module, block.inputs, outputs, block.modes, rewritten=True)
+    return Block(graph_module, block.inputs, outputs, block.modes)

@@ -13,7 +13,6 @@ from torchquilt.front.lowering.partition import split_joint
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program, results_of
 from torchquilt.regions.scope import Trace
-from torchquilt.transforms.toolkit.pipeline import Pipeline
 
 _STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 _IMPURE = "it does more than make fresh tensors"
@@ -21,39 +20,41 @@ _IMPURE = "it does more than make fresh tensors"
 _Attributes = dict[tuple[GraphModule, str], str]
 
 
-def lower_blocks(traced: Program, pipeline: Pipeline) -> None:
-    """Give every block that ``traced`` calls its REWRITE passes and its ATen graphs."""
+def lower_blocks(traced: Program) -> None:
+    """Give every block that ``traced`` calls its ATen graphs."""
     graph_module = traced.graph_module
-    calls = {
-        node: node.target for node in graph_module.graph.nodes if isinstance(node.target, Site)
-    }
-    for node, site in calls.items():
-        site.stack = node.meta.get("nn_module_stack", {})
+    calls = calls_in(graph_module)
     for index, block in enumerate(dict.fromkeys(site.block for site in calls.values())):
-        if not block.rewritten:
-            program = Program(
-                f"{traced.name}.block{index}", "traced", block.graph_module, traced.scope
-            )
-            with block.modes.entered():
-                program = pipeline.apply(program)
-            traced.scope.blocks[program.name] = program
-            block.graph_module, block.rewritten = program.graph_module, True
+        name = f"{traced.name}.block{index}"
+        traced.scope.blocks[name] = Program(name, "traced", block.graph_module, traced.scope)
     leave_out_unused(graph_module.graph)
     for block in dict.fromkeys(site.block for site in calls.values()):
         _differentiate(block)
-    in_place = [n for n, site in calls.items() if not site.block.opaque or overwrites_saved(site)]
-    attributes: _Attributes = {}
-    for node in in_place:
-        site = calls[node]
-        inner = site.block.graph_module
-        copies = _copy_in(graph_module, node, site, inner, node.args, attributes)
-        _replace(node, [copies[result] for result in results_of(inner.graph) if result])
+    in_place = {n: s for n, s in calls.items() if not s.block.opaque or overwrites_saved(s)}
     if in_place:
-        graph_module.recompile()
-        site = calls[in_place[0]]
+        put_in_place(graph_module, in_place)
+        site = next(iter(in_place.values()))
         why = "the caller writes to its input or result" if site.block.opaque else _IMPURE
         path = next(reversed(site.stack.values()), ("",))[0]
         traced.scope.traces.append(Trace("block refused", path, f"autograd sees each call: {why}"))
+
+
+def calls_in(graph_module: GraphModule) -> dict[Node, Site]:
+    """The calls of blocks in a torch-level graph. Each is told which modules are around it."""
+    calls = {n: n.target for n in graph_module.graph.nodes if isinstance(n.target, Site)}
+    for node, site in calls.items():
+        site.stack = node.meta.get("nn_module_stack", {})
+    return calls
+
+
+def put_in_place(graph_module: GraphModule, calls: dict[Node, Site]) -> None:
+    """Replace each of ``calls`` by its block's torch-level ops."""
+    attributes: _Attributes = {}
+    for node, site in calls.items():
+        inner = site.block.graph_module
+        copies = _copy_in(graph_module, node, site, inner, node.args, attributes)
+        _replace(node, [copies[result] for result in results_of(inner.graph) if result])
+    graph_module.recompile()
 
 
 def _differentiate(block: Block) -> None:

@@ -86,8 +86,6 @@ class Block:
     inputs: Sequence[Layout]
     outputs: Sequence[Layout]
     modes: Modes
-    #: Whether the REWRITE passes have seen it.
-    rewritten: bool = False
     #: False once autograd has shown that one op cannot stand for it.
     opaque: bool = True
     #: The ATen graphs. The forward returns its outputs, then what the backward takes first.
