@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchquilt as tq
+from tests.torchquilt.blocks.stacks import Stack, check
 from torchquilt.front.blocks.op import Site
 
 pytestmark = pytest.mark.filterwarnings("error::torchquilt.QuiltWarning")
@@ -182,19 +183,16 @@ def test_random_passes_give_the_same_with_and_without_sharing(seed):
     assert len({tuple(record.matches for record in each) for each in records}) == 1
 
 
-def test_a_write_to_a_result_that_the_block_would_save_is_still_right():
-    class Squashing(Block):
-        def forward(self, x):
-            return F.gelu(self.mlp[0](x)).sigmoid().clone()
-
-    class Writing(Model):
-        def forward(self, x):
-            for layer in self.layers:
-                x = layer(x).mul_(2)
-            return x
-
-    model, x, passes = Writing(Squashing), torch.randn(4, 8), [to_relu(module="layers.*")]
-    assert_close(outcome(model, [*passes, "ShareRepeats"], x)[1], outcome(model, passes, x)[1])
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+@pytest.mark.parametrize(
+    "stack",
+    [
+        *(Stack(result=name, training=True) for name in ("added in place", "steep and unused")),
+        *(pytest.param(Stack.drawn(seed), marks=pytest.mark.slow) for seed in range(200)),
+    ],
+)
+def test_opening_and_closing_blocks_keeps_what_eager_does(stack):
+    check(stack, [tq.transform(lambda program: program), tq.ShareRepeats()])
 
 
 def test_a_pass_that_autograd_refuses_is_named_with_sharing_too():

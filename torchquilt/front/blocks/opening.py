@@ -16,6 +16,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import core, saving
+from torchquilt._compat.fields import version_of
 from torchquilt.front.blocks.arguments import is_static_tensor
 from torchquilt.front.blocks.inline import calls_in, put_in_place
 from torchquilt.front.blocks.op import Block, Layout, Modes, Site
@@ -160,7 +161,7 @@ def _call(run: _Run, block: Block, replaced: dict[Node, Node]) -> None:
     """Put a call of ``block`` in place of ``run``. ``replaced`` has the results of earlier ones."""
     graph, site = run.nodes[0].graph, _CheckedSite(block)
     values = [value_of(node) for node in (*run.inputs, *run.outputs)]
-    site.versions = [(value, value._version) for value in values]
+    site.versions = [(value, version_of(value)) for value in values]
     with graph.inserting_before(run.nodes[0]):
         call = graph.call_function(site, tuple(replaced.get(node, node) for node in run.inputs))
         call.meta.update(nn_module_stack=run.stack, example_value=tuple(values[len(run.inputs) :]))
