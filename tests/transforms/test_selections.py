@@ -195,6 +195,24 @@ def test_opening_and_closing_blocks_keeps_what_eager_does(stack):
     check(stack, [tq.transform(lambda program: program), tq.ShareRepeats()])
 
 
+def test_a_block_whose_input_is_overwritten_is_not_closed_again():
+    class Wave(Block):
+        def forward(self, x):
+            return self.mlp((x * 2).sin())
+
+    class Adding(Model):
+        def forward(self, x):
+            x = x.clone()
+            for layer in self.layers:
+                x += layer(x)
+            return x
+
+    model, x, passes = Adding(Wave), torch.randn(4, 8), [to_relu(module="mlp")]
+    fast, got = outcome(model, [*passes, "ShareRepeats"], x)
+    assert_close(got, outcome(model, passes, x)[1])
+    assert [trace.kind for trace in fast._scope.traces] == ["block"]
+
+
 def test_a_pass_that_autograd_refuses_is_named_with_sharing_too():
     zeta = tq.ReplacePattern(F.gelu, lambda x: torch.special.zeta(x, x))
     with pytest.raises(tq.TransformError, match=r"as ReplacePattern .* left it"):

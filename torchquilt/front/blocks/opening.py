@@ -28,7 +28,7 @@ from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.propagate import faking, propagate, value_of, with_modes
 from torchquilt.transforms.toolkit.transform import Stage
 
-#: The modes of each call of a block that was opened, by the call's key in ``nn_module_stack``.
+#: The modes of each call that may be closed again, by its key in ``nn_module_stack``.
 Opened = Mapping[str, Modes]
 
 
@@ -39,11 +39,19 @@ def open_blocks(graph_module: GraphModule, pipeline: Pipeline) -> Opened:
         return {}
     graph = graph_module.graph
     before = set(graph.nodes)
+    closable = [site for site in calls.values() if not _may_lose_saved(site)]
     put_in_place(graph_module, calls)
     made = [node for node in graph.nodes if node not in before]
     _unshare_bodies(graph_module, made)
     _trace_values(graph_module, [node for node in made if value_of(node) is not None])
-    return {next(reversed(site.stack)): site.block.modes for site in calls.values()}
+    return {next(reversed(site.stack)): site.block.modes for site in closable}
+
+
+def _may_lose_saved(site: Site) -> bool:
+    """Whether the caller writes to an input or a result, which the block's backward might read."""
+    return site.block.modes.grad and any(
+        version_of(tensor) != version for tensor, version in site.versions
+    )
 
 
 def _unshare_bodies(graph_module: GraphModule, nodes: Sequence[Node]) -> None:
