@@ -166,7 +166,7 @@ PATTERNS = [tq.ReplacePattern(add_norm, other_add_norm), tq.ReplacePattern(F.gel
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(9), *(pytest.param(s, marks=pytest.mark.slow) for s in range(9, 90))]
+    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 90))]
 )
 def test_random_passes_give_the_same_with_and_without_sharing(seed):
     rng = random.Random(seed)

@@ -24,7 +24,7 @@ def test_the_chosen_modules_run_on_onnx_runtime_and_the_rest_is_replayed():
     model, x = nn.Sequential(Block(), Block(), Block()), torch.randn(2, 4, 8)
     passes = ["ShareRepeats", "OnnxRuntime('*.mlp')", "CUDAGraphRunner"]
     fast = testing.assert_matches_eager(model, x, passes, gradients=False)
-    assert [region.modules[1].path for region in on_onnx(fast)] == ["0.mlp", "1.mlp", "2.mlp"]
+    assert [region.modules[-1].path for region in on_onnx(fast)] == [f"{i}.mlp.3" for i in range(3)]
     assert len({region.fingerprint for region in on_onnx(fast)}) == 1 and fast.stats.replays > 0
 
 
