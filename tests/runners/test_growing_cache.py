@@ -127,7 +127,8 @@ def test_generate_replays_every_token_and_a_new_call_captures_nothing(name, batc
         assert_close(list(got.past_key_values), list(wanted.past_key_values))
     assert twins.stats.captures == before.captures and not twins.stats.fallbacks
     assert twins.stats.replays >= before.replays + 3 * 14
-    assert growth.REASON in str(twins.fast.explain())
+    report = twins.fast.explain()
+    assert growth.REASON in str(report) and growth.REASON not in str(report.findings)
 
 
 @pytest.mark.slow

@@ -28,10 +28,7 @@ _EDITS = (
 _CHOICES = (
     (r"^tracing failed", "Set the torchquilt logger to INFO to see the traceback."),
     (r"evicted", "Raise max_captures, or pad inputs to a few sizes with tq.Buckets."),
-    (
-        r"keep changing|changed from \w+\[",
-        'Pad to a few sizes with tq.Buckets, or give generate() cache_implementation="static".',
-    ),
+    (r"keep changing|changed from \w+\[", "Pad to a few sizes with tq.Buckets."),
     (r"\bmoved$|keeps moving", "Name the tensor in copied=, or if you replace it, use copy_."),
     (r"still in use", "Run each backward before the next forward, or use torch.no_grad()."),
     (

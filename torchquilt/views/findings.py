@@ -144,7 +144,7 @@ def _copies(data: ReportData) -> Iterator[Finding]:
             advice = "If it is the same tensor on every call, name it in CUDAGraphRunner(static=)."
             if largest["origin"] == "argument":  # the caller has no hold on anything else
                 yield _finding("copy", False, what, advice)
-        # Gradients are always copied out, so there is nothing to advise.
+        # No option saves the copy of a gradient, so there is nothing to advise.
         total = sum(step["copied_out"] for step in steps) * (not graph.endswith(".bwd"))
         if total >= MANY_BYTES:
             advice = 'outputs="view" saves the copy, but the next call then overwrites the results.'

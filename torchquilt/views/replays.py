@@ -8,6 +8,7 @@ from torchquilt.regions.region import Region
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.model_captures import ModelCaptures
+from torchquilt.runners.policy import growth
 from torchquilt.runners.policy.cuts import VERDICT
 from torchquilt.runners.policy.plan import OutputMode
 from torchquilt.runners.policy.reasons import FIRST, NO_LAUNCH
@@ -76,7 +77,7 @@ class Replays:
             return Standing("plain", refusal) if refusal else Standing("pending")
         line = next((line for line in region.source if str(line) == verdict["source"]), None)
         reason = str(verdict["reason"])
-        return Standing("plain", reason, reason != NO_LAUNCH, line)
+        return Standing("plain", reason, reason not in (NO_LAUNCH, growth.REASON), line)
 
     def step_data(self, step: Region) -> StepData:
         """A run of regions: what its capture copies, or before it has one, what it will."""
