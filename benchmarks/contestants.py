@@ -11,9 +11,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchquilt as tq
-from benchmarks.workloads import Step, Workload
+from benchmarks import gpu_by_hand
+from benchmarks.workloads import Step, Workload, decode_with
 
-OURS = "torchquilt"
+OURS, THEIRS, BY_HAND = "torchquilt", "reduce-overhead", "cuda-graph"
 
 
 class Unsupported(Exception):
@@ -46,7 +47,7 @@ def _torch_entry(workload: Workload, model: torch.nn.Module, **settings: Any) ->
 
     # The contestants share code objects, and none may be left eager for that reason.
     torch._dynamo.config.recompile_limit = 256
-    unchecked = "Inductor draws its own dropout masks" if workload.kind == "train" else ""
+    unchecked = "Inductor draws its own dropout masks" if workload.has_dropout else ""
     return Entry(workload.step(model), torch._inductor.config.patch(settings), unchecked=unchecked)
 
 
@@ -55,6 +56,14 @@ def _torch_compile(workload: Workload, mode: str | None = None, **options: Any) 
     # generate() calls forward, and would bypass a compiled wrapper around the model.
     model.forward = torch.compile(model.forward, mode=mode, options=options or None)
     return _torch_entry(workload, model, **options)
+
+
+def _reduce_overhead(workload: Workload) -> Entry:
+    if workload.kind != "generate":
+        return _torch_compile(workload, THEIRS)
+    # As transformers applies it. A compiled prefill would make the cache in a graph's own memory.
+    model = workload.own_model()
+    return _torch_entry(workload, decode_with(model, torch.compile(model.forward, mode=THEIRS)))
 
 
 def _best(workload: Workload) -> Entry:
@@ -122,28 +131,6 @@ def _onnx_runtime(workload: Workload) -> Entry:
     return Entry(lambda: torch.from_numpy(runtime.run(None, feed)[0]))
 
 
-@torch.no_grad()
-def _cuda_graph(workload: Workload) -> Entry:
-    model = _Positional(workload)
-    tensors = model.tensors()
-    buffers = [tensor.clone() for tensor in tensors]
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            model(*buffers)
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
-        output = model(*buffers)
-
-    def step(_weights: torch.nn.Module = model) -> torch.Tensor:
-        torch._foreach_copy_(buffers, tensors)
-        graph.replay()
-        return output.clone()
-
-    return Entry(step)
-
-
 class _Products(TorchDispatchMode):
     """Collects the matrix products and convolutions that eager runs, with their arguments."""
 
@@ -177,9 +164,9 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "eager": lambda workload: Entry(workload.step(workload.own_model())),
     "compile": _torch_compile,
     "compile-best": _best,
-    "reduce-overhead": lambda workload: _torch_compile(workload, "reduce-overhead"),
+    THEIRS: _reduce_overhead,
     "by-hand": _by_hand,
-    "cuda-graph": _cuda_graph,
+    BY_HAND: lambda workload: Entry(gpu_by_hand.by_hand(workload)),
     "aoti": _aot_inductor,
     "onnxruntime": _onnx_runtime,
     OURS: _ours(),
@@ -191,5 +178,5 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
 
 def default_contestants(device: str) -> list[str]:
     """The columns of the main table."""
-    peers = ["onnxruntime"] if device == "cpu" else ["reduce-overhead", "cuda-graph"]
+    peers = ["onnxruntime"] if device == "cpu" else [THEIRS, BY_HAND]
     return ["eager", "compile", "compile-best", "aoti", *peers, OURS, "floor"]

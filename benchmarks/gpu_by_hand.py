@@ -1,12 +1,12 @@
 """Each kind of workload with a ``torch.cuda.CUDAGraph`` written by hand, as an expert would."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks.contestants import Entry
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Step, Workload, decode_with
 
 _WARM_UPS = 2
 
@@ -51,38 +51,23 @@ class Buffered:
         return self._graphed()
 
 
-def _forward(workload: Workload, model: Any) -> Callable[[], torch.Tensor]:
+def _forward(workload: Workload, model: Any) -> Step:
     graphed = Buffered(lambda **kwargs: model(**kwargs)[0], workload.inputs)
     return torch.no_grad()(lambda: graphed(**workload.inputs).clone())
 
 
-def _generate(workload: Workload, model: Any) -> Callable[[], torch.Tensor]:
-    """The library's own loop, one cache for all calls, and a graph of the one-token step."""
-    import transformers as hf
+def _generate(workload: Workload, model: Any) -> Step:
+    """The library's own loop, and a graph of the one-token step."""
+    eager, graphs = model.forward, []
 
-    inputs = {k: v for k, v in workload.inputs.items() if k != "cache_implementation"}
-    length = inputs["input_ids"].shape[1] + inputs["max_new_tokens"] - 1
-    cache, eager = hf.StaticCache(model.config, max_cache_len=length), model.forward
-    graphs: list[Buffered] = []
-
-    def forward(**kwargs: Any) -> Any:
-        if kwargs["input_ids"].shape[1] > 1:
-            return eager(**kwargs)
+    def one_token(**kwargs: Any) -> Any:
         graphs[:] = graphs or [Buffered(eager, kwargs)]
         return graphs[0](**kwargs)
 
-    forward.__wrapped__ = eager  # generate() reads the signature
-    model.forward = forward
-
-    @torch.no_grad()
-    def step() -> torch.Tensor:
-        cache.reset()
-        return model.generate(**inputs, past_key_values=cache)
-
-    return step
+    return dataclasses.replace(workload, keeps_cache=True).step(decode_with(model, one_token))
 
 
-def _train(workload: Workload, model: Any) -> Callable[[], torch.Tensor]:
+def _train(workload: Workload, model: Any) -> Step:
     """Forward and backward in one graph, which writes the gradients where the optimizer reads."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
@@ -102,7 +87,7 @@ def _train(workload: Workload, model: Any) -> Callable[[], torch.Tensor]:
     return step
 
 
-def by_hand(workload: Workload) -> Entry:
-    """The contestant."""
+def by_hand(workload: Workload) -> Step:
+    """The step of ``workload``, on a model of its own."""
     build = {"forward": _forward, "generate": _generate, "train": _train}[workload.kind]
-    return Entry(build(workload, workload.own_model()))
+    return build(workload, workload.own_model())

@@ -14,7 +14,7 @@ import torch
 
 import torchquilt as tq
 from benchmarks import report, workloads
-from benchmarks.contestants import OURS
+from benchmarks.contestants import OURS, THEIRS
 from benchmarks.gpu_work import (
     Step,
     at_real_size,
@@ -24,7 +24,6 @@ from benchmarks.gpu_work import (
     work_of,
 )
 
-THEIRS = "reduce-overhead"
 #: Layers for each workload. Llama has few, so that a copy per contestant fits and compiles in time.
 DEPTHS = {"llama32": 4, "decode": 4, "minilm": 6, "train": 6}
 _WARM_UP_CALLS = 5

@@ -17,8 +17,8 @@ from torch import nn
 
 import torchquilt as tq
 from benchmarks import report
-from benchmarks.contestants import OURS
-from benchmarks.gpu_counts import COMPILERS, THEIRS
+from benchmarks.contestants import OURS, THEIRS
+from benchmarks.gpu_counts import COMPILERS
 from benchmarks.gpu_work import at_real_size, device_name, fresh_processes
 
 #: The width of eight layers, and the rows of the largest batch: 2 GiB of weights or of activations.

@@ -1,6 +1,7 @@
 """The two measurements, each made in a process of its own: a cold start, and the steady state."""
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -9,20 +10,22 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import workloads
+from benchmarks import accuracy, workloads
 from benchmarks.contestants import CONTESTANTS, OURS, Entry, Unsupported
 from benchmarks.memory import Peak
-from benchmarks.timing import interleave, speedup, timed
+from benchmarks.timing import Timing, interleave, speedup, timed
 
 #: Enough calls to trace, warm up, capture and replay.
 WARM_UP_CALLS = 4
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.int64: 0.0}
+_TOLERANCE = {torch.float32: 1e-4, torch.int64: 0.0}
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,19 @@ class Case:
     batch: int = 1
     threads: int = 1
     depth: int | None = None
+    dtype: str | None = None
 
     def __str__(self) -> str:
-        depth = f", {self.depth} layers" if self.depth else ""
-        return f"{self.workload}{depth}, batch {self.batch}, {self.threads} thread(s)"
+        parts = [self.workload, self.depth and f"{self.depth} layers", self.dtype]
+        return f"{', '.join(filter(None, parts))}, batch {self.batch}, {self.threads} thread(s)"
 
-    def build(self) -> workloads.Workload:
+    def build(self, wide: bool | None = None) -> workloads.Workload:
         """Set this process's threads, and make the workload."""
         torch.set_num_threads(self.threads)
-        return workloads.build(self.workload, self.device, batch=self.batch, depth=self.depth)
+        dtype = getattr(torch, self.dtype) if self.dtype else None
+        return workloads.build(
+            self.workload, self.device, batch=self.batch, depth=self.depth, wide=wide, dtype=dtype
+        )
 
 
 def cold(case: Case, contestant: str, keep: Path | None = None) -> dict[str, Any]:
@@ -131,21 +138,31 @@ def _cold(case: Case, contestant: str) -> dict[str, Any]:
 
 def _steady(case: Case, arguments: tuple[list[str], float]) -> dict[str, Any]:
     names, seconds = arguments
-    workload = case.build()
-    _, expected = _warm_up(CONTESTANTS["eager"](workload), case.device)
-    entries, rows = {}, {}
+    timer = functools.partial(interleave, device=case.device, seconds=seconds)
+    return contest(case.build(), names, timer)
+
+
+def contest(
+    workload: workloads.Workload,
+    names: list[str],
+    timer: Callable[[Mapping[str, workloads.Step]], dict[str, Timing]],
+) -> dict[str, Any]:
+    """Warm up and judge each contestant, and then have ``timer`` time them all."""
+    device = next(workload.model.parameters()).device.type
+    judge, entries, rows = _judge(workload, device), {}, {}
     for name in names:
         try:
-            entry = CONTESTANTS[name](workload)
-            _, results = _warm_up(entry, case.device)
+            with Peak(device) as peak:
+                entry = CONTESTANTS[name](workload)
+                _, results = _warm_up(entry, device)
+            rows[name] = judge(entry, results)
         except Exception as error:  # one that cannot run is reported, and the others go on
             rows[name] = _failure(error)
             continue
         entries[name] = entry
-        rows[name] = (
-            {"unchecked": entry.unchecked} if entry.unchecked else _check(results, expected)
-        )
-    timings = interleave({n: e.step for n, e in entries.items()}, case.device, seconds=seconds)
+        if device != "cpu":
+            rows[name]["reserved_mb"] = peak.megabytes - peak.reserved_before
+    timings = timer({name: entry.step for name, entry in entries.items()})
     for name, timing in timings.items():
         rows[name] |= {"median": timing.median, "p99": timing.p99, "calls": len(timing.samples)}
         rows[name] |= _counters(entries[name])
@@ -154,6 +171,29 @@ def _steady(case: Case, arguments: tuple[list[str], float]) -> dict[str, Any]:
         if "eager" in timings:
             rows[name]["over_eager"] = dataclasses.asdict(speedup(timing, timings["eager"]))
     return {"contestants": rows, "notes": workload.notes}
+
+
+def _judge(
+    workload: workloads.Workload, device: str
+) -> Callable[[Entry, list[torch.Tensor]], dict[str, Any]]:
+    """What says whether a warmed-up contestant, with the results of its first calls, is right."""
+    eager = CONTESTANTS["eager"](workload)
+    _, expected = _warm_up(eager, device)
+    is_coarse = next(workload.model.parameters()).dtype.itemsize < 4
+    exact = is_coarse and not workload.has_dropout
+    eagers_error = accuracy.error_of(eager.step, workload) if exact else 0.0
+
+    def judge(entry: Entry, results: list[torch.Tensor]) -> dict[str, Any]:
+        if entry.unchecked:
+            return {"unchecked": entry.unchecked}
+        if exact:
+            error = accuracy.error_of(entry.step, workload)
+            return {"float64_error": error, "matches": error <= accuracy.MARGIN * eagers_error}
+        if is_coarse:
+            return {"unchecked": "float64 cannot repeat dropout's masks; see train-no-dropout"}
+        return _check(results, expected)
+
+    return judge
 
 
 def _check(results: list[torch.Tensor], expected: list[torch.Tensor]) -> dict[str, Any]:
@@ -170,6 +210,7 @@ def _counters(entry: Entry) -> dict[str, Any]:
 def _failure(error: Exception) -> dict[str, str]:
     if isinstance(error, Unsupported):
         return {"unsupported": str(error)}
+    traceback.print_exception(error)
     return {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"}
 
 

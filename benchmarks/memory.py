@@ -17,6 +17,8 @@ class Peak:
 
     def __init__(self, device: str = "cpu") -> None:
         self.megabytes: float | None = None
+        #: The megabytes that the GPU's allocator held at the start.
+        self.reserved_before = 0.0
         self._on_gpu = device != "cpu"
         self._done = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
@@ -27,6 +29,7 @@ class Peak:
         if self._on_gpu:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+            self.reserved_before = torch.cuda.memory_reserved() / 2**20
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
         with contextlib.suppress(OSError):

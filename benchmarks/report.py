@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.accuracy import MARGIN
 from benchmarks.contestants import OURS
 from benchmarks.measure import Case
 from benchmarks.timing import Ratio
@@ -54,6 +55,8 @@ _MEASURES: dict[str, Callable[[Row], str]] = {
         str(Ratio(**row["our_speedup"])) if "our_speedup" in row else ""
     ),
     "p99, ms": _number("p99", 1e3, 2),
+    "Error against float64, %": _number("float64_error", 100, 3),
+    "Peak GPU memory reserved, with the weights, MB": _number("reserved_mb", 1, 0),
     "First call from an empty cache, s": _number("first_call", 1, 1),
     "Peak memory while running, MB": _number("running_mb", 1, 0),
     "Peak memory while compiling, MB": _number("compiling_mb", 1, 0),
@@ -82,9 +85,11 @@ def _remarks(case: Row) -> Iterable[str]:
     for name, row in case["contestants"].items():
         if "error" in row:
             yield f"{name} failed: {row['error']}"
-        if row.get("matches") is False:
+        if row.get("matches") is False and "float64_error" in row:
+            yield f"{name} DIFFERS from float64 by over {MARGIN:g} times as much as eager"
+        elif row.get("matches") is False:
             yield f"{name} DIFFERS from eager by {row['difference']:.1e}"
-        if name != "floor" and "unchecked" in row:
+        if name not in ("floor", "eager") and "unchecked" in row:
             yield f"{name} was not compared with eager: {row['unchecked']}"
         if "stats" in row and (row["stats"]["fallbacks"] or not row["stats"]["replays"]):
             yield f"{name} did not replay every call: {row['stats']}"

@@ -1,6 +1,8 @@
 """The six workloads: unedited library models, narrow on a CPU and at real widths on a GPU."""
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,7 @@ class Workload:
 
     ``kind`` is ``"forward"`` (one call with no gradient), ``"generate"`` or ``"train"``.
     ``blocks`` are the repeated modules, which a user who knows the trick compiles by hand.
+    ``keeps_cache`` has all calls of ``generate`` share one static cache.
     """
 
     name: str
@@ -26,6 +29,13 @@ class Workload:
     inputs: dict[str, Any]
     blocks: tuple[str, ...]
     notes: list[str] = field(default_factory=list)
+    keeps_cache: bool = False
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether a step draws masks."""
+        layers = (each for each in self.model.modules() if isinstance(each, torch.nn.Dropout))
+        return any(layer.training and layer.p for layer in layers)
 
     def own_model(self) -> torch.nn.Module:
         """A copy with the same weights, for a contestant that trains or edits it."""
@@ -35,14 +45,25 @@ class Workload:
         """One unit of work on ``model``, compiled or not. It returns a tensor to check."""
         if self.kind == "train":
             return self._training_step(model)
+        if self.kind == "generate":
+            return self._generating_step(model)
+        return torch.no_grad()(lambda: model(**self.inputs)[0])
+
+    def _generating_step(self, model: Any) -> Step:
+        import transformers as hf
+
+        if not self.keeps_cache:
+            return torch.no_grad()(lambda: model.generate(**self.inputs))
+        length = self.inputs["input_ids"].shape[1] + self.inputs["max_new_tokens"] - 1
+        cache = hf.StaticCache(model.config, max_cache_len=length)
 
         @torch.no_grad()
-        def infer() -> torch.Tensor:
-            if self.kind == "generate":
-                return model.generate(**self.inputs)
-            return model(**self.inputs)[0]
+        def generate() -> torch.Tensor:
+            cache.reset()
+            given = self.inputs | {"cache_implementation": None, "past_key_values": cache}
+            return model.generate(**given)
 
-        return infer
+        return generate
 
     def _training_step(self, model: Any) -> Step:
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
@@ -55,6 +76,18 @@ class Workload:
             return loss.detach()
 
         return train
+
+
+def decode_with(model: Any, one_token: Callable[..., Any]) -> Any:
+    """``model``, whose forward now passes the steps of one token to ``one_token``."""
+    eager = model.forward
+
+    @functools.wraps(eager)  # generate() reads the signature
+    def forward(**kwargs: Any) -> Any:
+        return (one_token if kwargs["input_ids"].shape[1] == 1 else eager)(**kwargs)
+
+    model.forward = forward
+    return model
 
 
 def _llama(depth: int, wide: bool) -> torch.nn.Module:
@@ -90,7 +123,8 @@ def _decode(batch: int, depth: int | None, wide: bool) -> Workload:
         # Otherwise transformers applies torch.compile on a GPU by itself, to eager as well.
         "disable_compile": True,
     }
-    return Workload("decode", "generate", _llama(depth or 8, wide), inputs, ("LlamaDecoderLayer",))
+    model = _llama(depth or 8, wide)
+    return Workload("decode", "generate", model, inputs, ("LlamaDecoderLayer",))
 
 
 def _minilm(batch: int, depth: int | None, wide: bool) -> Workload:
@@ -116,7 +150,7 @@ def _minilm(batch: int, depth: int | None, wide: bool) -> Workload:
     return Workload("minilm", "forward", model, inputs, ("BertLayer",), notes)
 
 
-def _train(batch: int, depth: int | None, wide: bool) -> Workload:
+def _train(batch: int, depth: int | None, wide: bool, dropout: float = 0.1) -> Workload:
     import transformers as hf
 
     hidden, heads, vocabulary = (768, 12, 50257) if wide else (128, 4, 1024)
@@ -127,6 +161,7 @@ def _train(batch: int, depth: int | None, wide: bool) -> Workload:
         vocab_size=vocabulary,
         bos_token_id=0,
         eos_token_id=0,
+        **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout),
     )
     tokens = torch.randint(0, 1024, (4 * batch, 32))
     inputs = {"input_ids": tokens, "labels": tokens.clone(), "use_cache": False}
@@ -176,6 +211,7 @@ _BUILDERS = {
     "decode": _decode,
     "minilm": _minilm,
     "train": _train,
+    "train-no-dropout": functools.partial(_train, dropout=0.0),
     "flux": _flux,
     "resnet": _resnet,
 }
@@ -189,17 +225,18 @@ def build(
     batch: int = 1,
     depth: int | None = None,
     wide: bool | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Workload:
     """The workload ``name``, the same in every process.
 
     ``batch`` multiplies its batch size and ``depth`` replaces its number of layers. ``wide``
-    selects real widths in bfloat16, and is the default on a GPU.
+    selects real widths, and is the default on a GPU. ``dtype`` is bfloat16 for those, else float32.
     """
     if name not in _BUILDERS:
         raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(NAMES)}.")
     device = torch.device(device)
     wide = device.type != "cpu" if wide is None else wide
-    dtype = torch.bfloat16 if wide else torch.float32
+    dtype = dtype or (torch.bfloat16 if wide else torch.float32)
     torch.manual_seed(0)
     with device:
         workload = _BUILDERS[name](batch, depth, wide)
@@ -207,4 +244,5 @@ def build(
     for key, value in workload.inputs.items():
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             workload.inputs[key] = value.to(dtype)
-    return workload
+    # On a GPU a cache is kept, or every contestant with graphs would record again in each call.
+    return dataclasses.replace(workload, name=name, keeps_cache=device.type != "cpu")
