@@ -57,11 +57,12 @@ def _decoding_step(workload: workloads.Workload, model: Any, fast: Any) -> Step:
 def step_of(workload: workloads.Workload, contestant: str) -> Step:
     """One warmed-up call of the model, without the loop or the optimizer that all would share."""
     model = workload.own_model()
-    fast = COMPILERS[contestant](model)
+    fast, weights = COMPILERS[contestant](model), list(model.parameters())
 
     def train() -> None:
         fast(**workload.inputs).loss.backward()
-        model.zero_grad()
+        for weight in weights:
+            weight.grad = None
 
     if workload.kind == "generate":
         step = _decoding_step(workload, model, fast)

@@ -80,14 +80,14 @@ def work_in_trace(events: list[dict[str, Any]]) -> dict[str, int]:
     }
 
 
-def host_seconds(steps: Mapping[str, Step], rounds: int = 30) -> dict[str, float]:
-    """The median time until each step returns, with the GPU idle at its start. Taken in turns."""
+def host_seconds(steps: Mapping[str, Step], rounds: int = 200) -> dict[str, float]:
+    """Each step's median processor time, on all threads, starting with an idle GPU. In turns."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
             step()  # refills the processor's caches after the previous contestant
             torch.cuda.synchronize()
-            start = time.perf_counter()
+            start = time.process_time()
             step()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(time.process_time() - start)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
