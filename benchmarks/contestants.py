@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchquilt as tq
-from benchmarks import gpu_by_hand
+from benchmarks import floors, gpu_by_hand
 from benchmarks.workloads import Step, Workload, decode_with
 
 OURS, THEIRS, BY_HAND = "torchquilt", "reduce-overhead", "cuda-graph"
@@ -131,35 +130,24 @@ def _onnx_runtime(workload: Workload) -> Entry:
     return Entry(lambda: torch.from_numpy(runtime.run(None, feed)[0]))
 
 
-class _Products(TorchDispatchMode):
-    """Collects the matrix products and convolutions that eager runs, with their arguments."""
+def _floor(make: Callable[[Workload], Callable[[], object]]) -> Callable[[Workload], Entry]:
+    def prepare(workload: Workload) -> Entry:
+        work = make(workload)
 
-    NAMES = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+        def step() -> torch.Tensor:
+            work()
+            return torch.empty(0)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Any, Any, Any]] = []
+        return Entry(step, unchecked="it computes no result")
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := op.overloadpacket.__name__) in self.NAMES:
-            self.calls.append((getattr(torch, name), args, kwargs or {}))
-        return op(*args, **(kwargs or {}))
+    return prepare
 
 
-def _floor(workload: Workload) -> Entry:
-    step = workload.step(workload.own_model())
-    with _Products() as products:
-        step()
-
-    @torch.no_grad()
-    def multiply() -> torch.Tensor:
-        for function, args, kwargs in products.calls:
-            function(*args, **kwargs)
-        return torch.empty(0)
-
-    return Entry(multiply, unchecked="it computes no result")
-
-
+FLOORS = {
+    "floor": floors.products,
+    "bandwidth-floor": floors.bandwidth,
+    "arithmetic-floor": floors.arithmetic,
+}
 CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "eager": lambda workload: Entry(workload.step(workload.own_model())),
     "compile": _torch_compile,
@@ -172,11 +160,12 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     OURS: _ours(),
     "unshared": _ours(tq.Inductor, tq.CUDAGraphRunner),
     "runner-alone": _ours(tq.CUDAGraphRunner),
-    "floor": _floor,
+    **{name: _floor(make) for name, make in FLOORS.items()},
 }
 
 
 def default_contestants(device: str) -> list[str]:
     """The columns of the main table."""
     peers = ["onnxruntime"] if device == "cpu" else [THEIRS, BY_HAND]
-    return ["eager", "compile", "compile-best", "aoti", *peers, OURS, "floor"]
+    limits = list(FLOORS) if device == "cpu" else ["floor"]
+    return ["eager", "compile", "compile-best", "aoti", *peers, OURS, *limits]

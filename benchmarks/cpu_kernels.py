@@ -23,6 +23,12 @@ PRODUCTS = [
     (160, 384, 1536, 18),
     (1024, 1024, 1024, 1),
 ]
+#: The same, with a dtype: a layer of GPT-2, whose weights come from memory.
+STREAMED = [
+    (rows, 768, 3072, 36, dtype)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16)
+    for rows in (1, 16, 128)
+]
 #: Heads, queries, keys and width.
 ATTENTION = [(4, 8, 8, 32), (12, 128, 128, 64), (8, 1, 2048, 128), (4, 2048, 2048, 64)]
 #: Channels and the image's side, for a 3 × 3 window.
@@ -34,22 +40,33 @@ def replay(region: Callable[[], list[torch.Tensor]], expected: torch.Tensor) -> 
     region.transparent = True
     recording = CpuDriver().record(region, [], expected.device, None)
     recording.replay()
-    torch.testing.assert_close(recording.outputs[0], expected, rtol=1e-4, atol=1e-3)
+    step = max(2 * torch.finfo(expected.dtype).eps, 1e-4)
+    torch.testing.assert_close(recording.outputs[0], expected, rtol=step, atol=10 * step)
     return recording.replay
 
 
-def product(rows: int, inputs: int, outputs: int, count: int) -> Steps:
+def product(
+    rows: int, inputs: int, outputs: int, count: int, dtype: torch.dtype = torch.float32
+) -> Steps:
     """Each way to apply ``count`` linear layers."""
-    x, out, ours = torch.randn(rows, inputs), torch.empty(rows, outputs), Operators()
-    weights = [torch.randn(outputs, inputs) for _ in range(count)]
+    x, ours = torch.randn(rows, inputs, dtype=dtype), Operators()
+    out, weight = x.new_empty(rows, outputs), torch.randn(outputs, inputs, dtype=dtype)
+    weights = [weight.clone() for _ in range(count)]
     turned = [weight.T for weight in weights]
     steps = {
         "ours": replay(lambda: [ours.mm(x, w, out=out) for w in turned][-1:], x @ turned[-1]),
         "torch": lambda: [torch.mm(x, w, out=out) for w in turned],
     }
-    if torch.backends.mkldnn.is_available():
-        linear = torch.ops.mkldnn._linear_pointwise.default
-        packed = [torch.ops.mkldnn._reorder_linear_weight(weight, rows) for weight in weights]
+    mkldnn = torch.ops.mkldnn
+    halves = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    if torch.backends.mkldnn.is_available() and (
+        dtype not in halves or getattr(mkldnn, halves[dtype])()
+    ):
+        linear = mkldnn._linear_pointwise.default
+        packed = [mkldnn._reorder_linear_weight(weight, rows) for weight in weights]
         steps["oneDNN"] = lambda: [linear(x, w, None, "none", [], "").shape for w in weights]
         steps["packed"] = lambda: [linear(x, w, None, "none", [], "").shape for w in packed]
     return steps
@@ -79,7 +96,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.5, help="per contestant and case")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    for make, cases in ((product, PRODUCTS), (attention, ATTENTION), (convolution, CONVOLUTIONS)):
+    kinds = {product: PRODUCTS + STREAMED, attention: ATTENTION, convolution: CONVOLUTIONS}
+    for make, cases in kinds.items():
         for case in cases:
             timings = interleave(make(*case), seconds=options.seconds)
             ours = timings.pop("ours")

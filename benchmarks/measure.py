@@ -100,12 +100,12 @@ class _Trivial(torch.nn.Module):
         return (x.sin() * self.scale,)
 
 
-def _warm_up(entry: Entry, device: str) -> tuple[list[float], list[torch.Tensor]]:
+def _warm_up(entry: Entry, device: str, turns: int = 1) -> tuple[list[float], list[torch.Tensor]]:
     """The seconds and results of the first calls, each made from the same seed as eager's."""
     seconds: list[float] = []
     results: list[torch.Tensor] = []
     with entry.compiling:
-        for seed in range(WARM_UP_CALLS):
+        for seed in range(max(WARM_UP_CALLS, 2 * turns)):
             torch.manual_seed(seed)
             seconds.append(timed(lambda: results.append(entry.step().clone()), device))
     return seconds, results
@@ -123,7 +123,7 @@ def _cold(case: Case, contestant: str) -> dict[str, Any]:
         start = time.perf_counter()
         entry = CONTESTANTS[contestant](workload)
         prepared = time.perf_counter() - start
-        seconds, _ = _warm_up(entry, case.device)
+        seconds, _ = _warm_up(entry, case.device, len(workload.turns))
     with Peak(case.device) as running:
         usual = statistics.median(timed(entry.step, case.device) for _ in range(3))
     return {
@@ -154,7 +154,7 @@ def contest(
         try:
             with Peak(device) as peak:
                 entry = CONTESTANTS[name](workload)
-                _, results = _warm_up(entry, device)
+                _, results = _warm_up(entry, device, len(workload.turns))
             rows[name] = judge(entry, results)
         except Exception as error:  # one that cannot run is reported, and the others go on
             rows[name] = _failure(error)
@@ -178,7 +178,7 @@ def _judge(
 ) -> Callable[[Entry, list[torch.Tensor]], dict[str, Any]]:
     """What says whether a warmed-up contestant, with the results of its first calls, is right."""
     eager = CONTESTANTS["eager"](workload)
-    _, expected = _warm_up(eager, device)
+    _, expected = _warm_up(eager, device, len(workload.turns))
     is_coarse = next(workload.model.parameters()).dtype.itemsize < 4
     exact = is_coarse and not workload.has_dropout
     eagers_error = accuracy.error_of(eager.step, workload) if exact else 0.0
@@ -198,7 +198,7 @@ def _judge(
 
 def _check(results: list[torch.Tensor], expected: list[torch.Tensor]) -> dict[str, Any]:
     """The largest difference from eager, as a share of eager's largest value."""
-    got, want = torch.stack(results).double(), torch.stack(expected).double()
+    got, want = (torch.cat([x.flatten() for x in each]).double() for each in (results, expected))
     difference = ((got - want).abs().max() / want.abs().max()).item()
     return {"difference": difference, "matches": difference <= _TOLERANCE[expected[0].dtype]}
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.accuracy import MARGIN
-from benchmarks.contestants import OURS
+from benchmarks.contestants import FLOORS, OURS
 from benchmarks.measure import Case
 from benchmarks.timing import Ratio
 
@@ -89,7 +89,7 @@ def _remarks(case: Row) -> Iterable[str]:
             yield f"{name} DIFFERS from float64 by over {MARGIN:g} times as much as eager"
         elif row.get("matches") is False:
             yield f"{name} DIFFERS from eager by {row['difference']:.1e}"
-        if name not in ("floor", "eager") and "unchecked" in row:
+        if name not in (*FLOORS, "eager") and "unchecked" in row:
             yield f"{name} was not compared with eager: {row['unchecked']}"
         if "stats" in row and (row["stats"]["fallbacks"] or not row["stats"]["replays"]):
             yield f"{name} did not replay every call: {row['stats']}"

@@ -2,6 +2,7 @@
 
     python -m benchmarks.run
     python -m benchmarks.run --workloads llama32 --batch 1 --threads 1 --cold
+    python -m benchmarks.run --workloads gpt2 whisper bert --batch 1 --dtype float32 bfloat16
 
 The report is rewritten after each case. A later run into the same folder replaces the cases that
 it measures and keeps the others.
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import measure, report, workloads
-from benchmarks.contestants import CONTESTANTS, OURS, default_contestants
+from benchmarks.contestants import CONTESTANTS, FLOORS, OURS, default_contestants
 from benchmarks.measure import Case
 
 
@@ -28,10 +29,11 @@ def _arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--device", default="cpu", help="cpu or cuda")
-    add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.USUAL)
     add("--contestants", nargs="+", choices=CONTESTANTS, help="default: the main table's")
     add("--batch", nargs="+", type=int, default=[1, 10])
     add("--threads", nargs="+", type=int, help="default: one and all; on a GPU, one")
+    add("--dtype", nargs="+", choices=["float32", "bfloat16", "float16"], default=[None])
     add("--depth", type=int, help="layers, in place of each workload's own number")
     add("--seconds", type=float, default=1.5, help="of timing, per contestant and case")
     add(
@@ -47,7 +49,7 @@ def _arguments() -> argparse.Namespace:
 
 def _measure(case: Case, names: list[str], given: argparse.Namespace) -> dict[str, Any]:
     cache = given.cache or given.out / "cache"
-    starting = [name for name in names if name != "floor"] if given.cold is None else given.cold
+    starting = [name for name in names if name not in FLOORS] if given.cold is None else given.cold
     # The cold runs go first and hand on what they compiled, so that nothing is compiled twice.
     starts = {name: measure.cold(case, name, keep=cache) for name in starting}
     result = {"contestants": {}, **measure.steady(case, names, given.seconds, cache)}
@@ -71,8 +73,9 @@ def main() -> int:
         kept = json.loads(earlier.read_text())
         results = kept if kept["machine"] == results["machine"] else results
     sound = True
-    for count, batch, workload in itertools.product(threads, given.batch, given.workloads):
-        case = Case(workload, given.device, batch, count, given.depth)
+    cases = itertools.product(threads, given.dtype, given.batch, given.workloads)
+    for count, dtype, batch, workload in cases:
+        case = Case(workload, given.device, batch, count, given.depth, dtype)
         print(f"measuring {case}", file=sys.stderr)
         result = _measure(case, names, given)
         sound &= _is_sound(result)

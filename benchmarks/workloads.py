@@ -1,8 +1,9 @@
-"""The six workloads: unedited library models, narrow on a CPU and at real widths on a GPU."""
+"""The workloads: unedited library models. Some are trained, and the others narrow on a CPU."""
 
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,8 @@ class Workload:
 
     ``kind`` is ``"forward"`` (one call with no gradient), ``"generate"`` or ``"train"``.
     ``blocks`` are the repeated modules, which a user who knows the trick compiles by hand.
-    ``keeps_cache`` has all calls of ``generate`` share one static cache.
+    ``keeps_cache`` has all calls of ``generate`` share one static cache. The steps of
+    ``generate`` take ``turns``, each of which replaces some of the inputs.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Workload:
     blocks: tuple[str, ...]
     notes: list[str] = field(default_factory=list)
     keeps_cache: bool = False
+    turns: tuple[dict[str, Any], ...] = ({},)
 
     @property
     def has_dropout(self) -> bool:
@@ -52,15 +55,17 @@ class Workload:
     def _generating_step(self, model: Any) -> Step:
         import transformers as hf
 
-        if not self.keeps_cache:
-            return torch.no_grad()(lambda: model.generate(**self.inputs))
-        length = self.inputs["input_ids"].shape[1] + self.inputs["max_new_tokens"] - 1
-        cache = hf.StaticCache(model.config, max_cache_len=length)
+        turns, cache = itertools.cycle(self.turns), None
+        if self.keeps_cache:
+            length = self.inputs["input_ids"].shape[1] + self.inputs["max_new_tokens"] - 1
+            cache = hf.StaticCache(model.config, max_cache_len=length)
 
         @torch.no_grad()
         def generate() -> torch.Tensor:
-            cache.reset()
-            given = self.inputs | {"cache_implementation": None, "past_key_values": cache}
+            given = self.inputs | next(turns)
+            if cache is not None:
+                cache.reset()
+                given |= {"cache_implementation": None, "past_key_values": cache}
             return model.generate(**given)
 
         return generate
@@ -90,6 +95,22 @@ def decode_with(model: Any, one_token: Callable[..., Any]) -> Any:
     return model
 
 
+def _prompt(tokens: torch.Tensor) -> dict[str, Any]:
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def _greedy(tokens: int) -> dict[str, Any]:
+    # Without the last, transformers applies torch.compile on a GPU by itself, to eager as well.
+    exactly = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+    return exactly | {"do_sample": False, "disable_compile": True}
+
+
+def _trained(kind: Any, name: str, depth: int | None) -> torch.nn.Module:
+    layers = {"num_hidden_layers": depth} if depth else {}
+    # transformers would otherwise fetch kernels from the hub to replace the model's layers.
+    return kind.from_pretrained(name, use_kernels=False, **layers)
+
+
 def _llama(depth: int, wide: bool) -> torch.nn.Module:
     import transformers as hf
 
@@ -112,17 +133,7 @@ def _llama32(batch: int, depth: int | None, wide: bool) -> Workload:
 
 def _decode(batch: int, depth: int | None, wide: bool) -> Workload:
     tokens = torch.randint(3, 1024, (batch, 8))
-    inputs = {
-        "input_ids": tokens,
-        "attention_mask": torch.ones_like(tokens),
-        "max_new_tokens": 64,
-        "min_new_tokens": 64,
-        "do_sample": False,
-        "cache_implementation": "static",
-        "pad_token_id": 0,
-        # Otherwise transformers applies torch.compile on a GPU by itself, to eager as well.
-        "disable_compile": True,
-    }
+    inputs = _prompt(tokens) | _greedy(64) | {"cache_implementation": "static", "pad_token_id": 0}
     model = _llama(depth or 8, wide)
     return Workload("decode", "generate", model, inputs, ("LlamaDecoderLayer",))
 
@@ -132,10 +143,7 @@ def _minilm(batch: int, depth: int | None, wide: bool) -> Workload:
 
     notes = []
     try:
-        # On a GPU, transformers would otherwise fetch kernels from the hub to replace its layers.
-        model = hf.AutoModel.from_pretrained(
-            MINILM, num_hidden_layers=depth or 6, use_kernels=False
-        )
+        model = _trained(hf.AutoModel, MINILM, depth)
     except OSError:
         notes.append(f"{MINILM} could not be loaded; its architecture ran with random weights")
         model = hf.BertModel(
@@ -206,6 +214,33 @@ def _resnet(batch: int, depth: int | None, wide: bool) -> Workload:
     return Workload("resnet", "forward", model, inputs, ("ResNetBottleNeckLayer",))
 
 
+def _gpt2(batch: int, depth: int | None, wide: bool, cache: str | None = None) -> Workload:
+    import transformers as hf
+
+    model = _trained(hf.AutoModelForCausalLM, "openai-community/gpt2", depth)
+    turns = tuple(_prompt(torch.randint(1000, 30000, (batch, n))) for n in (12, 19, 25, 33))
+    inputs = turns[-1] | _greedy(24) | {"cache_implementation": cache, "pad_token_id": 0}
+    return Workload("gpt2", "generate", model, inputs, ("GPT2Block",), turns=turns)
+
+
+def _whisper(batch: int, depth: int | None, wide: bool) -> Workload:
+    import transformers as hf
+
+    model = _trained(hf.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny", depth)
+    sound = torch.randn(batch, model.config.num_mel_bins, 3000) / 2  # 30 s of noise
+    inputs = {"input_features": sound, "language": "en", **_greedy(24)}
+    blocks = ("WhisperEncoderLayer", "WhisperDecoderLayer")
+    return Workload("whisper", "generate", model, inputs, blocks)
+
+
+def _bert(batch: int, depth: int | None, wide: bool) -> Workload:
+    import transformers as hf
+
+    model = _trained(hf.AutoModel, "google-bert/bert-base-uncased", depth)
+    inputs = {"input_ids": torch.randint(1000, 30000, (batch, 128))}
+    return Workload("bert", "forward", model, inputs, ("BertLayer",))
+
+
 _BUILDERS = {
     "llama32": _llama32,
     "decode": _decode,
@@ -214,8 +249,13 @@ _BUILDERS = {
     "train-no-dropout": functools.partial(_train, dropout=0.0),
     "flux": _flux,
     "resnet": _resnet,
+    "gpt2": _gpt2,
+    "gpt2-static": functools.partial(_gpt2, cache="static"),
+    "whisper": _whisper,
+    "bert": _bert,
 }
 NAMES = tuple(_BUILDERS)
+USUAL = tuple(name for name in NAMES if name != "train-no-dropout")
 
 
 def build(
@@ -245,4 +285,5 @@ def build(
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             workload.inputs[key] = value.to(dtype)
     # On a GPU a cache is kept, or every contestant with graphs would record again in each call.
-    return dataclasses.replace(workload, name=name, keeps_cache=device.type != "cpu")
+    keeps_cache = device.type != "cpu" and workload.inputs.get("cache_implementation") == "static"
+    return dataclasses.replace(workload, name=name, keeps_cache=keeps_cache)
