@@ -52,7 +52,9 @@ class _Kernel:
 
     def __init__(self, op):
         self.op, self.name = op, op.overloadpacket.__name__
-        self.host_code = torch.library.get_kernel(op, "CUDA")
+        self.host_code = torch.library.get_kernel(op, "CUDA").call_boxed
+        if op in (torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Scalar_out):
+            self.host_code = _power_of_a_number
         self.is_solver = self.name.startswith(_SOLVERS) and self.name not in _NOT_SOLVERS
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
 
@@ -61,14 +63,14 @@ class _Kernel:
         with jobs.unobserved():
             tensors = self._numbers_as_tensors(args)
         if not simulator.simulator_enter_op(self.name != "copy_"):
-            return self.host_code.call_boxed(keys, *tensors, **kwargs)
+            return self.host_code(keys, *tensors, **kwargs)
         stopped = self.is_solver
         try:
             cpu_kernels.check_attention_seed(self.op, args)
             if self.is_solver:
                 torch.cuda.current_stream().synchronize()
             else:
-                results = self.host_code.call_boxed(keys, *tensors, **kwargs)
+                results = self.host_code(keys, *tensors, **kwargs)
         except RuntimeError:
             if not (stopped := simulator.simulator_leave_op()):
                 raise
@@ -153,6 +155,12 @@ class _Kernel:
 
         to_device(list(copies.values()))
         return to_device(found)
+
+
+def _power_of_a_number(keys, base, exponent, **out):
+    """torch's own wraps the number in a CUDA tensor of a kind that cannot pass through Python."""
+    dtype = torch.result_type(base, exponent)
+    return torch.pow(exponent.new_full((), base, dtype=dtype), exponent, **out)
 
 
 def _flat(value):

@@ -179,3 +179,8 @@ def test_the_memory_limit_is_the_devices_size():
 def test_a_child_process_has_values_too():
     code = "import torch; assert torch.ones(3, device='cuda').sum() == 3"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_number_can_be_raised_to_a_tensor():
+    exponent = torch.arange(4.0)
+    assert_close((2.5 ** exponent.cuda()).cpu(), 2.5**exponent)
