@@ -257,6 +257,8 @@ class FrameHook:
         # Dynamo's cache keeps its entries apart by this, and holds it for good.
         self._torchdynamo_orig_backend = object()
         self._managers: list[Any] = []
+        #: A function with no tensors comes here at every call, and torch's rules are slow to ask.
+        self._traceable: set[tuple[str, types.CodeType]] = set()
         tracer.backend.scope.on_close(self._forget)
 
     def __call__(self, python_frame: Any, _cache_entry: Any, _frame_state: Any) -> Any:
@@ -264,8 +266,9 @@ class FrameHook:
         if code in self._tracer.skipped:
             return dynamo.ConvertFrameReturn(apply_to_code=False)
         dynamo.convert_frame.input_codes.add(code)
-        if _never_traced(python_frame):
+        if (code.co_filename, code) not in self._traceable and _never_traced(python_frame):
             return dynamo.ConvertFrameReturn()
+        self._traceable.add((code.co_filename, code))
         call = Call(code, python_frame.f_globals, python_frame.f_locals, python_frame.closure or ())
         worthwhile = not is_untraceable() and (
             code in self._tracer.frames or dynamo.convert_frame.has_tensor_in_frame(python_frame)
