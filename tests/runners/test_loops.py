@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import torchquilt as tq
@@ -58,15 +59,19 @@ def test_training_follows_eagers_loss_for_fifty_steps(device, before, autocast, 
         model.gradient_checkpointing_enable({"use_reentrant": False})
     twins = Twins(model.to(device), before)
     batches = [torch.randint(0, 128, (2, 8), device=device) for _ in range(4)]
-    got = train(twins.model, twins.fast, batches, autocast)
-    wanted = train(twins.eager, twins.eager, batches, autocast)
+    # Traced, transformers builds a mask. That rules out flash attention, whose draws are its own.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        got = train(twins.model, twins.fast, batches, autocast)
+        wanted = train(twins.eager, twins.eager, batches, autocast)
     tolerance = torch.finfo(torch.bfloat16).eps if autocast else 1e-4
     assert_close(got, wanted, rtol=tolerance, atol=0)
     assert wanted[-1] < 0.8 * wanted[0]
     assert twins.stats.fallbacks == 0
     captures = twins.runner.cache.values()
+    # On CUDA the first evaluation shows that the loop keeps a lent loss, so all is captured again.
+    steady = 97 if device.type == "cpu" else 79
     for direction in ("fwd", "bwd"):
-        assert max(c.replays for c in captures if direction in c.key.region) >= 97
+        assert max(c.replays for c in captures if direction in c.key.region) >= steady
 
 
 @stacks
@@ -76,9 +81,10 @@ def test_saved_activations_reach_the_backward_without_a_copy(device, before):
         twins.fast(torch.randn(300, 4, device=device)).sum().backward()
     forward, backward = twins.runner.cache.values()
     batch, weights = 300 * 4 * 4, sum(p.nbytes for p in twins.model.parameters())
-    # In go the batch and the gradient; out come the result and the weights' gradients.
-    assert forward.copied_bytes == 2 * batch
-    assert backward.copied_bytes == 2 * batch + weights
+    # In go the batch and the gradient. On CUDA the result and the gradients are lent, not copied.
+    copies_out = device.type == "cpu"
+    assert forward.copied_bytes == batch + copies_out * batch
+    assert backward.copied_bytes == 2 * batch + copies_out * weights
     saved = [port for port in backward.region.inputs if port.shape == (300, 8)]
     assert saved and all(port.static and "saved" in port.reason for port in saved)
 
@@ -158,7 +164,8 @@ def test_decoding_replays_and_uses_each_new_static_cache_in_place(llama):
         i for i, port in enumerate(decode.region.inputs) if port.name.endswith(("keys", "values"))
     ]
     assert decode.replays >= 11 and len(cache) == 2 and all(decode.static_mask[i] for i in cache)
-    assert len(llama.runner.cache) == 2
+    # On CUDA a copy from the host, as the cache is made, parts the prefill in two.
+    assert len(llama.runner.cache) == len(llama.runner.regions) <= 3
 
 
 @pytest.mark.slow
