@@ -1,7 +1,10 @@
 """The native library's kernels against torch's in float64, for each instruction set."""
 
 import functools
+import inspect
 import random
+import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +13,19 @@ import torch.nn.functional as F
 from torchquilt.runners.cpu import dropout
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel
-from torchquilt.runners.cpu.library import library
+from torchquilt.runners.cpu.library import Library, library
 from torchquilt.runners.cpu.operators import Operators, _is_narrow
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 SETS = ["DEFAULT", "AVX2", "AVX512"]
+
+
+@functools.cache
+def built_for(instructions):
+    """A library of its own: the process's is loaded once, for the first set that is asked for."""
+    fresh = runpy.run_path(inspect.getfile(Library))["library"]
+    with mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: instructions):
+        return fresh.load()
 
 
 @pytest.fixture(params=SETS, autouse=True)
@@ -22,7 +33,7 @@ def _instructions(request, monkeypatch):
     best = torch.backends.cpu.get_cpu_capability()
     if request.param not in SETS[: SETS.index(best) + 1 if best in SETS else 1]:
         pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+    monkeypatch.setattr(library, "load", lambda: built_for(request.param))
     if library.load() is None:
         pytest.skip("needs a C compiler")
     monkeypatch.setattr(library.load(), "outruns_blas", True)
