@@ -25,6 +25,8 @@ class Library:
         self._code = ctypes.CDLL(str(path))
         self.replay = self.kernel("tq_replay", ()).entry
         self.outruns_blas = bool(self._code.tq_outruns_blas())
+        #: Whether this instruction set has the kernel that streams weights.
+        self.streams = hasattr(self._code, "tq_stream")
 
     def kernel(self, name: str, argtypes: Sequence[str]) -> Kernel:
         """The function ``name``."""

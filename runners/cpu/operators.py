@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchquilt._compat import core, cpu
+from torchquilt.runners.cpu import streaming
 from torchquilt.runners.cpu.kernel import Kernel, empty_strided
 from torchquilt.runners.cpu.library import Library, library
 from torchquilt.runners.cpu.trace import broadcast
@@ -55,6 +56,16 @@ class Operators:
     def baddbmm(self, bias: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
         """``torch.baddbmm``."""
         return self._add_product(torch.baddbmm, bias, a, b, **options)
+
+    def _weight_int8pack_mm(self, a: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        """``torch._weight_int8pack_mm``, by the name that compiled code calls."""
+        rows, columns = a.shape[0], weight.shape[0]
+        if _layout(scales) == ((columns,), (1,), a.dtype):
+            out = empty_strided((rows, columns), (columns, 1), a.dtype)
+            if self._multiply(a, weight.T, None, out, scales):
+                return out
+        plain: Tensor = torch.ops.aten._weight_int8pack_mm(a.contiguous(), weight, scales)
+        return plain
 
     def attention(
         self,
@@ -111,15 +122,27 @@ class Operators:
         code = self._library
         return {n: code.kernel(f"tq_{n}", types) for n, types in _ARGTYPES.items()} if code else {}
 
+    @cached_property
+    def _stream(self) -> Kernel | None:
+        code = self._library
+        return code.kernel("tq_stream", streaming.ARGTYPES) if code and code.streams else None
+
     def _kernel(self, name: str, rows: int) -> Kernel | None:
         wanted = self._library is not None and (rows <= THIN or self._library.outruns_blas)
         return self._kernels[name] if wanted else None
 
-    def _multiply(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> bool:
+    def _multiply(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, scales: Tensor | None = None
+    ) -> bool:
         words = _plan_product(_layout(a), _layout(b), _layout(bias), _layout(out))
-        if words is None or (kernel := self._kernel("matmul", words[0])) is None:
+        if words is None or (b.dtype is torch.int8) != (scales is not None):
             return False
-        kernel(a, b, bias, out, *words)
+        if self._stream and (streamed := streaming.plan(words, a.dtype, b.dtype)):
+            self._stream(a, b, bias, scales, out, *streamed)
+        elif a.dtype is b.dtype is torch.float32 and (kernel := self._kernel("matmul", words[0])):
+            kernel(a, b, bias, out, *words)
+        else:
+            return False
         return True
 
     def _add_product(
@@ -157,7 +180,7 @@ def _results(op: Callable[..., Any], *layouts: Layout | None) -> list[Layout]:
 
 @lru_cache(maxsize=256)
 def _plan_product(a: Layout, b: Layout, bias: Layout | None, out: Layout) -> tuple[int, ...] | None:
-    if not _suit(a, b, bias, out) or len(out[0]) not in (2, 3):
+    if 0 in (*a[0], *b[0]) or len(out[0]) not in (2, 3) or not a[2] == out[2] == (bias or a)[2]:
         return None
     *lead, m, n = out[0]
     batch, k = lead[0] if lead else 1, a[0][-1]

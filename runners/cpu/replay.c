@@ -2,6 +2,7 @@
 
 #include "vectors.c"
 #include "matmul.c"
+#include "streaming.c"
 #include "attention.c"
 #include "convolution.c"
 #include "dropout.c"
