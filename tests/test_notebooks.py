@@ -1,10 +1,11 @@
-import os
 import re
+import runpy
 from pathlib import Path
 
 import pytest
+import transformers as hf
 
-nbclient = pytest.importorskip("nbclient")
+pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
 ROOT = Path(__file__).parents[1]
@@ -15,12 +16,20 @@ def read(name):
     return nbformat.read(ROOT / "examples" / f"{name}.ipynb", as_version=4)
 
 
+@pytest.fixture(scope="module")
+def _model_at_hand():
+    try:
+        hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", use_kernels=False)
+    except OSError:
+        pytest.skip("needs MiniLM, from the Hugging Face hub or its cache")
+
+
+@pytest.mark.usefixtures("_model_at_hand")
 @pytest.mark.parametrize("name", NAMES)
-def test_a_notebook_runs_and_shows_a_quilt(name, tmp_path, monkeypatch):
-    paths = [str(ROOT), os.environ.get("PYTHONPATH")]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+def test_a_notebook_runs_and_shows_a_quilt(name, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    notebook = nbclient.execute(read(name), cwd=str(tmp_path), timeout=600)
+    execute = runpy.run_path(str(ROOT / "scripts/notebooks.py"))["execute"]
+    notebook = execute(ROOT / "examples" / f"{name}.ipynb")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("× " in output.get("data", {}).get("text/html", "") for output in outputs)
 

@@ -76,7 +76,8 @@ def _measure(compiled: Compiled, call: Call, function: Callable[..., Any]) -> Pr
             plain += [sum(once().values()) for _ in range(count)]
             with _instrumented(scope, call.timeline):
                 timed += [once() for _ in range(count)]
-    seconds = {row: statistics.median(each.get(row, 0.0) for each in timed) for row in timed[-1]}
+    # Another process takes its turn in whichever row is running, so the lower quartile counts.
+    seconds = {row: sorted(t.get(row, 0.0) for t in timed)[len(timed) // 4] for row in timed[-1]}
     for step in survey.joined:
         _share_out(step, seconds, survey.seconds)
     sizes = {**survey.bytes, _COPIES: copied}

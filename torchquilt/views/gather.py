@@ -34,6 +34,8 @@ from torchquilt.views.wording import grouped, some
 _MAX_VARIANTS = 8
 #: Dynamo's name for the rest of a function, after a graph break.
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+?)_at_\d+")
+#: And its name for a value that was in no variable at the break.
+_UNNAMED = re.compile(r"___stack\d+")
 
 
 def gather(scope: Scope, pipeline: Iterable[Transform], planned: str | None = None) -> ReportData:
@@ -153,7 +155,8 @@ def _takes(program: Program) -> str:
     if program.direction == "bwd":
         gradients = [kind for port, kind in given if port.origin is Origin.GRADIENT]
         return f"the gradient{'s' * (len(gradients) > 1)} of {some(gradients)}" * bool(gradients)
-    return some(f"{port.name}: {kind}" for port, kind in given if port.origin is Origin.ARGUMENT)
+    named = some(f"{port.name}: {kind}" for port, kind in given if port.origin is Origin.ARGUMENT)
+    return _UNNAMED.sub("a result from before the break", named)
 
 
 def _label(region: Region, lone_block: bool = True) -> str:

@@ -100,7 +100,7 @@ def test_a_report_is_legible_and_nothing_in_its_picture_overlaps(show, built, na
         page.screenshot(path=Path(folder, f"{name}-{theme}.png"), full_page=True)
     assert page.evaluate(FAULTS) == []
     assert page.locator("svg g").count() >= 3
-    for selector in (".tq-title", "svg g text >> nth=-1", "td", "dt"):
+    for selector in (".tq-title", "svg g text >> nth=-1", "td:visible", "dt"):
         assert contrast(page, selector) > 4.5, selector
 
 
