@@ -359,8 +359,8 @@ def test_a_default_device_is_traced_and_guarded():
 
 
 def test_a_model_of_which_nothing_can_be_traced_says_so():
-    model, x = nn.LSTM(2, 2), torch.randn(3, 1, 2)
+    model, x = nn.LSTM(2, 2), torch.randn(200, 1, 2)
     fast = tq.compile(model, [])
     with pytest.warns(tq.QuiltWarning, match="nothing was compiled"):
         assert_close(fast(x), model(x))
-    assert "LSTM" in str(fast.explain())
+    assert "recurrent layer" in str(fast.explain())

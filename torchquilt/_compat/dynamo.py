@@ -61,6 +61,7 @@ _find = lazy_names(
     {
         "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
         "data_address": "torch._C:_data_address",
+        "decompositions": "torch._decomp.decompositions",
         "dict_version": "torch._C._dynamo.guards:dict_version",
         "set_eval_frame": "torch._C._dynamo.eval_frame:set_eval_frame",
         "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
@@ -89,6 +90,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
                 setattr(owner, name, before)
             else:
                 delattr(owner, name)
+
+
+def current_output() -> Any:
+    """The ``OutputGraph`` of the frame that is being traced."""
+    return _find("symbolic_convert").InstructionTranslator.current_tx().output
 
 
 def forget_slots_of_classes() -> None:

@@ -19,7 +19,7 @@ from torchquilt.errors import ArtifactError
 from torchquilt.front.backend import Backend
 from torchquilt.front.lowering.aliasing import Aliasing
 from torchquilt.front.lowering.aot_wrappers import Runtime
-from torchquilt.front.lowering.lowering import OUTLINE, Lowering
+from torchquilt.front.lowering.lowering import HOLDS_STEP, OUTLINE, Lowering
 from torchquilt.front.lowering.returned import Outputs
 from torchquilt.front.lowering.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
@@ -91,6 +91,8 @@ def _lowering_data(lowering: Lowering, encode: Encoder, code: Table) -> dict[str
     values = [node.meta.get("example_value") for node in traced.placeholders]
     if any(hasattr(value, "__tensor_flatten__") for value in values):
         raise Retrace(f"{traced.name} takes a tensor subclass")
+    if traced.graph_module.meta.get(HOLDS_STEP):
+        raise Retrace(f"{traced.name} takes a training step")
     if runtime is None or runtime.arguments["aot_config"].num_params_buffers:
         raise Retrace(f"{traced.name} holds weights of its own")
     stored = []

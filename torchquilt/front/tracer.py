@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from torchquilt._compat import dynamo
+from torchquilt._compat import dynamo, optim
 from torchquilt._compat.fields import active_ddp, undisabled
 from torchquilt._compat.lock import compile_lock
 from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
 from torchquilt.front.names import Names, parameter_names
+from torchquilt.front.steps.tracer import StepTracer
 from torchquilt.front.tracing.attributes import AttributesRead, attributes_noted
 from torchquilt.front.tracing.failures import Skipped, Unguardable, skipped_for
 from torchquilt.front.tracing.frame import (
@@ -32,6 +33,7 @@ from torchquilt.front.tracing.frame import (
 )
 from torchquilt.front.tracing.handlers import handlers_honoured
 from torchquilt.front.tracing.python_state import break_graph, python_state_followed
+from torchquilt.front.tracing.recurrent import recurrent_layers_unrolled
 from torchquilt.guards.check import Failure, first_accepting, is_untraceable, settings
 from torchquilt.guards.extract import Extraction, in_order
 from torchquilt.guards.lookups import lookup_guards
@@ -157,14 +159,17 @@ class Tracer:
     def _trace(self, call: Call) -> Frame:
         names = Names.of_call(self.model, call.locals)
         blocks = BlockTracer(self.backend.pipeline, names)
-        try:
-            return self._trace_with(blocks, call, names)
-        except Exception as error:
-            if not blocks.retreat(error):
-                raise
-        return self._trace_with(blocks, call, names)
+        steps = StepTracer(call)
+        while True:
+            try:
+                return self._trace_with(blocks, steps, call, names)
+            except Exception as error:
+                if not (steps.learns_from(error) or blocks.retreat(error) or steps.retreat(error)):
+                    raise
 
-    def _trace_with(self, blocks: BlockTracer, call: Call, names: Names) -> Frame:
+    def _trace_with(
+        self, blocks: BlockTracer, steps: StepTracer, call: Call, names: Names
+    ) -> Frame:
         stamps.library.prepare()
         self._doubts.clear()
         if self._sizes_seen is None:
@@ -185,9 +190,12 @@ class Tracer:
                 handlers_honoured(self._object),
                 methods_noted(tensor_methods),
                 attributes_noted(self.attributes_read),
+                recurrent_layers_unrolled(),
+                steps.intercepting(),
                 blocks.intercepting(),
             ):
-                traced = run_dynamo(call, _split_for_ddp(compile_graph), whole=self.fullgraph)
+                backend = steps.around(_split_for_ddp(compile_graph))
+                traced = run_dynamo(call, backend, whole=self.fullgraph)
             output = traced.tracer_output.output_graph
             with dynamo.compile_context(dynamo.CompileContext(output.dynamo_compile_id)):
                 guards = Extraction(output).guards(traced, call.code, modes)
@@ -263,7 +271,7 @@ class FrameHook:
 
     def __call__(self, python_frame: Any, _cache_entry: Any, _frame_state: Any) -> Any:
         code = python_frame.f_code
-        if code in self._tracer.skipped:
+        if code in self._tracer.skipped or optim.is_optimizers_code(code):
             return dynamo.ConvertFrameReturn(apply_to_code=False)
         dynamo.convert_frame.input_codes.add(code)
         if (code.co_filename, code) not in self._traceable and _never_traced(python_frame):

@@ -13,6 +13,9 @@ from torchquilt.front.blocks.op import Block, Site
 from torchquilt.regions.effects import memory_of
 from torchquilt.regions.program import results_of
 
+#: The key of a node's ``meta`` that says that a backward inside the graph starts from it.
+IS_LOSS = "quilt_is_loss"
+
 
 def leave_out_unused(graph: Graph) -> None:
     """Give each call a block whose backward starts only from the results that get a gradient.
@@ -22,7 +25,8 @@ def leave_out_unused(graph: Graph) -> None:
     calls = [node for node in graph.nodes if isinstance(node.target, Site)]
     if not any(len(_with_gradients(call.target.block)) > 1 for call in calls):
         return
-    reached = _reached(graph, results_of(graph))
+    losses = (node for node in graph.nodes if node.meta.get(IS_LOSS))
+    reached = _reached(graph, [*results_of(graph), *losses])
     variants: dict[tuple[Block, frozenset[int]], Block] = {}
     for call in calls:
         site = call.target

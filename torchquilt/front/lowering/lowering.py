@@ -33,6 +33,8 @@ from torchquilt.transforms.toolkit.transform import Stage
 
 #: The key of a traced graph's ``meta`` that says that only its inputs were loaded.
 OUTLINE = "quilt_outline"
+#: The key that says that it takes a training step, for an optimizer that no file holds.
+HOLDS_STEP = "quilt_holds_step"
 _HOLDS_ACTIVATIONS = "traced with activations"
 
 

@@ -33,6 +33,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
     kinds = dynamo.variables
     cached, mapping = kinds.functions.WrapperUserFunctionVariable, kinds.ConstDictVariable
     objects, look_up = kinds.user_defined, "getitem_const_raise_exception_if_absent"
+    loggers = kinds.misc.LoggingLoggerVariable
     dynamo.forget_slots_of_classes()
     with (
         dynamo.config.patch(use_numpy_random_stream=True),
@@ -40,6 +41,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
         dynamo.replaced(
             cached, "call_function", _honouring_caches(cached.call_function, object_to)
         ),
+        dynamo.replaced(loggers, "call_method", _logging_once(loggers.call_method)),
         dynamo.replaced(objects, "call_random_fn", _taken_back(objects.call_random_fn)),
         dynamo.replaced(mapping, look_up, _guarding_absence(getattr(mapping, look_up))),
     ):
@@ -49,6 +51,20 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
 def _draw(variable: Any, tx: Any, name: str, *_: Any) -> NoReturn:
     """Dynamo would give every call the draws of the traced one."""
     break_graph(tx, f"random.{name}() uses a generator of Python's")
+
+
+def _logging_once(log: Callable[..., Any]) -> Callable[..., Any]:
+    """A cached method such as transformers' ``warning_once`` does nothing after the traced call."""
+
+    def call(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        method = getattr(variable.value, name, None)
+        is_once = name.endswith("_once") and hasattr(method, "cache_info")
+        if not is_once or kwargs or not all(map(_is_literal, args)):
+            return log(variable, tx, name, args, kwargs)
+        getattr(variable.value, name)(*(each.as_python_constant() for each in args))
+        return dynamo.variables.ConstantVariable.create(None)
+
+    return call
 
 
 def _taken_back(note_draw: Callable[..., Any]) -> Callable[..., Any]:

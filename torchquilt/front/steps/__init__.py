@@ -1,0 +1,1 @@
+"""A whole training step in one graph: the backward, and the update of the weights."""
