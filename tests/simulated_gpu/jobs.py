@@ -37,8 +37,9 @@ def on_host(value):
         return value
     storage = value.untyped_storage()
     if value.is_cuda:
+        # data_ptr() would count as a write to copy-on-write memory. That is the host code's to do.
         storage = torch._C._construct_storage_from_data_pointer(
-            storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+            torch._C._data_address(value), torch.device("cpu"), storage.nbytes()
         )
     alias = torch.empty(0, dtype=value.dtype, device="cpu")
     alias.set_(storage, value.storage_offset(), value.shape, value.stride())

@@ -150,6 +150,7 @@ class _Kernel:
             elif tensor.shape != value.shape:
                 tensor.resize_(value.shape)
             with jobs.unobserved():
+                tensor.data_ptr()  # as host code does before it writes
                 jobs.on_host(tensor).copy_(value)
             return tensor
 
