@@ -115,6 +115,8 @@ class Scope:
         self.fallbacks: dict[tuple[str, str], Fallback] = {}
         #: The names of the model's arguments, whether or not a call has given them yet.
         self.parameters: tuple[str, ...] = ()
+        #: The names of the passes that may change what the model computes.
+        self.rewriters: tuple[str, ...] = ()
         #: Whether a fallback is an error.
         self.strict = False
         #: While a tool looks at a call, what runs each step: ``watcher(step, callable, args)``.
@@ -131,7 +133,13 @@ class Scope:
             for region in program.regions.values()
         )
 
-    def fall_back(self, where: str, reason: str, source: SourceLine | None = None) -> None:
+    def run_as_python(self, where: str, reason: str, source: SourceLine | None = None) -> None:
+        """``fall_back``, for code that no pass gets to see."""
+        self.fall_back(where, reason, source, self.rewriters)
+
+    def fall_back(
+        self, where: str, reason: str, source: SourceLine | None = None, skipped: Iterable[str] = ()
+    ) -> None:
         """Count a slow call and warn of the first. Keep ``reason`` the same from call to call."""
         fallback = self.fallbacks.setdefault((where, reason), Fallback(where, reason, source))
         fallback.count += 1
@@ -144,7 +152,9 @@ class Scope:
             raise QuiltError(f"{fallback}. This is an error because the runner has strict=True.")
         if fallback.count == 1:
             log.info("fallback in %s", fallback)
-            message = f"{fallback}. The result is right, but slower; explain() says more."
+            without = " and ".join(skipped)
+            result = f"the model's own, without {without}, and" if without else "right, but"
+            message = f"{fallback}. The result is {result} slower; explain() says more."
             warnings.warn(message, QuiltWarning, stacklevel=2)
 
     def on_close(self, release: Callable[[], None]) -> None:

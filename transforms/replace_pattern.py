@@ -17,16 +17,11 @@ from torchquilt.regions.source import source_of
 from torchquilt.regions.tidy import PLACE
 from torchquilt.transforms.toolkit.inline import NeedsRealTensors, inline, laid_out
 from torchquilt.transforms.toolkit.kernel import Kernel
+from torchquilt.transforms.toolkit.match import WHOLE, Match, check_replaceable, is_view
 from torchquilt.transforms.toolkit.matching import NearMiss, PatternTransform, nearest
 from torchquilt.transforms.toolkit.naming import code_of
 from torchquilt.transforms.toolkit.pairing import Mismatch
-from torchquilt.transforms.toolkit.pattern import (
-    WHOLE,
-    FunctionPattern,
-    Match,
-    check_replaceable,
-    is_view,
-)
+from torchquilt.transforms.toolkit.pattern import FunctionPattern
 from torchquilt.transforms.toolkit.pickling import reduced
 from torchquilt.transforms.toolkit.propagate import (
     InvalidGraph,

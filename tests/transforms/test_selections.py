@@ -74,6 +74,12 @@ def test_a_selection_that_one_graph_of_several_has_does_not_warn():
     assert fast.stats.traces == 2 and not [w for w in caught if w.category is tq.QuiltWarning]
 
 
+def test_a_call_that_runs_as_python_says_which_passes_it_went_without():
+    fast = tq.compile(Model(layers=1).eval(), [to_relu(module="mlp"), "CUDAGraphRunner"])
+    with pytest.warns(tq.QuiltWarning, match="the model's own, without to_relu, and slower"):
+        torch.vmap(fast)(torch.randn(2, 4, 8))
+
+
 def shared_by_autograd(fast):
     """For each call that stayed one op until autograd was done, the number of its block."""
     (lowering,) = fast._quilt_dispatcher.tracer.backend.lowerings.values()

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
-from torchquilt.front.blocks.opening import close_blocks, open_blocks
+from torchquilt.front.blocks.opening import close_blocks, open_blocks, rewriters
 from torchquilt.front.lowering.backward import Boxed
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.lowering import Lowering, autograd_settings, pair_with_forward
@@ -32,6 +32,7 @@ class Backend:
         self.pipeline = pipeline
         self.scope = Scope([*registry.observers(), *observers])
         self.scope.state["pipeline"] = pipeline
+        self.scope.rewriters = tuple(str(each.name) for each in rewriters(pipeline))
         #: How each finished graph was lowered, by its name.
         self.lowerings: dict[str, Lowering] = {}
 

@@ -122,7 +122,7 @@ class Dispatcher:
     def _run_eagerly(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         reason = "it was called under a dispatch mode, a torch.func transform or forward-mode AD"
         reason = "it was called under torch.jit.trace" if dynamo.is_jit_tracing() else reason
-        self.tracer.backend.scope.fall_back("the model", reason)
+        self.tracer.backend.scope.run_as_python("the model", reason)
         return model(*args, **kwargs)
 
     def _run_tracing(self, frame: Frame | None, call: Call) -> Any:
@@ -155,14 +155,14 @@ class Dispatcher:
         for code, (reason, line, failed) in list(self.tracer.skipped.items()):
             where = "the model" if code == OUTERMOST else code.co_qualname
             if failed:
-                scope.fall_back(where, reason, line)
+                scope.run_as_python(where, reason, line)
             elif reason and code not in self.reported:
                 self.reported.add(code)
                 scope.traces.append(Trace("break", where, reason, line))
         if not scope.programs and not scope.fallbacks.keys() - {("the model", _NOTHING)}:
             first = next((trace for trace in scope.traces if trace.kind == "break"), None)
             if first is not None:
-                scope.fall_back("the model", _NOTHING, first.source)
+                scope.run_as_python("the model", _NOTHING, first.source)
 
     @contextlib.contextmanager
     def _marked_dynamic(self, local: Locals) -> Iterator[None]:

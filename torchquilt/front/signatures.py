@@ -119,7 +119,7 @@ class Signatures:
         # Part of the call has run, so an error now would leave it half done.
         what = tracer.refusal(frames[0], call).what if frames else None
         reason = f"{what} is not what was compiled" if what else "no example reached it"
-        tracer.backend.scope.fall_back(call.code.co_qualname, f"it runs as Python: {reason}")
+        tracer.backend.scope.run_as_python(call.code.co_qualname, f"it runs as Python: {reason}")
         return None
 
     def _adopt(self, call: Call) -> bool:

@@ -134,7 +134,7 @@ class Tracer:
         changed = self.refusal(earlier[0], call) if earlier else None
         if changed and len(earlier) >= MAX_VERSIONS:
             what = changed.what
-            scope.fall_back(where, f"traced {MAX_VERSIONS} times, and {what} has changed again")
+            scope.run_as_python(where, f"traced {MAX_VERSIONS} times, and {what} has changed again")
             return None
         try:
             frame = self._trace(call)

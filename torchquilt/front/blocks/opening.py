@@ -26,16 +26,20 @@ from torchquilt.regions.port import NAME
 from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.propagate import faking, propagate, value_of, with_modes
-from torchquilt.transforms.toolkit.transform import Stage
+from torchquilt.transforms.toolkit.transform import Stage, Transform
 
 #: The modes of each call that may be closed again, by its key in ``nn_module_stack``.
 Opened = Mapping[str, Modes]
 
 
+def rewriters(pipeline: Pipeline) -> list[Transform]:
+    """The passes that work on torch-level graphs. ``Buckets`` only stands around them."""
+    return [each for each in pipeline if each.stage is Stage.REWRITE and type(each) is not Buckets]
+
+
 def open_blocks(graph_module: GraphModule, pipeline: Pipeline) -> Opened:
     """Put the torch-level ops of each block in place of its call, if a pass will read them."""
-    reads = any(each.stage is Stage.REWRITE and type(each) is not Buckets for each in pipeline)
-    if not reads or not (calls := calls_in(graph_module)):
+    if not rewriters(pipeline) or not (calls := calls_in(graph_module)):
         return {}
     graph = graph_module.graph
     before = set(graph.nodes)
