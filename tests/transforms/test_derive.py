@@ -307,6 +307,21 @@ def by_layer(program):
     return program
 
 
+@torch.no_grad()
+def test_what_is_derived_in_a_copy_of_the_graph_follows_its_weight():
+    @tq.transform
+    def in_a_copy(program):
+        module = program.graph_module
+        program.graph_module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        return derived.apply(program)
+
+    model, x = blocks(2), torch.randn(4, 8)
+    fast = tq.compile(model, [in_a_copy, RUNNER])
+    for _ in range(3):
+        model[1].fc.weight.data.mul_(0.5)
+        assert_close(fast(x), expected(model, x))
+
+
 REOPEN = {
     "as it is": lambda fast, file: fast,
     "saved": lambda fast, file: (fast.save(file), tq.load(file))[1],

@@ -73,6 +73,12 @@ def derive(program: Program, function: Callable[..., Any], *weights: Node) -> An
     return tuple(nodes) if kept.is_tuple else nodes[0]
 
 
+def carry_over(copy: GraphModule, original: GraphModule) -> None:
+    """What a pass derived in its own copy of the module must not become a constant."""
+    if asked := copy.meta.get(ASKED):
+        original.meta.setdefault(ASKED, asked).by_attribute.update(asked.by_attribute)
+
+
 def stand_in(value: torch.Tensor) -> torch.Tensor:
     """A tensor like ``value``, with fixed sizes. Call it under a fake mode."""
     made = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)

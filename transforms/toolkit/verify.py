@@ -19,7 +19,7 @@ from torchquilt._compat.fields import (
 from torchquilt.regions.port import users_names
 from torchquilt.regions.program import Program
 from torchquilt.regions.tidy import PLACE
-from torchquilt.transforms.toolkit.derive import is_weight
+from torchquilt.transforms.toolkit.derive import carry_over, is_weight
 from torchquilt.transforms.toolkit.propagate import InvalidGraph, kind_text, propagate, value_of
 
 __all__ = ["InvalidGraph", "Snapshot", "adopt", "check_reachable", "verify"]
@@ -64,6 +64,7 @@ def adopt(program: Program, result: Program, before: Snapshot) -> None:
     module, graph = result.graph_module, result.graph_module.graph
     program.graph_module = before.module
     if module is not before.module:
+        carry_over(module, before.module)
         for node in graph.nodes:
             if node.op in ("get_attr", "call_module"):
                 top = node.target.partition(".")[0]

@@ -162,5 +162,6 @@ def _spell_out(traced: Program, asked: Asked) -> None:
                     node.replace_all_uses_with(computed(derived), propagate_meta=True)
             graph.erase_node(node)
     for name in asked.by_attribute:
-        delattr(module, name)
+        if hasattr(module, name):
+            delattr(module, name)
     module.recompile()
