@@ -56,9 +56,7 @@ class Call:
 
     def run(self, function: Callable[..., Any], *, backward: bool = True) -> Outcome:
         """Make the call, and differentiate its result. No ``.grad`` is touched."""
-        with torch.inference_mode(False), torch.enable_grad():
-            fresh = {key: leaf.clone() for key, leaf in self._cut.items()}
-        args, kwargs = self._with(fresh)
+        args, kwargs = self._with({key: _with_history(leaf) for key, leaf in self._cut.items()})
         self.timeline.give(FORWARD)
         result = function(*args, **kwargs)
         self.timeline.give(None)
@@ -140,6 +138,12 @@ def values_in(path: str, value: Any, outer: tuple[int, ...] = ()) -> Iterator[tu
         inner = [(f"{path}.{name}", each) for name, each in getattr(value, "__dict__", {}).items()]
     for name, each in inner:
         yield from values_in(name, each, (*outer, id(value)))
+
+
+def _with_history(leaf: Tensor) -> Tensor:
+    """A copy that the model may write to, as it may to the argument that this stands for."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return leaf.clone()
 
 
 def _lazy() -> QuiltError:
