@@ -254,6 +254,34 @@ def test_training_gives_eagers_gradients(stack):
     assert fast.stats.replays > 0 and fast.stats.captures == 2
 
 
+def whole_step(model, passes):
+    def step(x):
+        model(x).square().mean().backward()
+
+    return tq.compile(step, passes)
+
+
+def test_a_compiled_step_takes_the_gradient_through_the_function_too():
+    model, x = blocks(1), torch.randn(4, 8)
+    weight = model[0].fc.weight
+    halved = derived(function=lambda w: w / 2)
+    (step := whole_step(model, [by_layer, halved]))(x)
+    assert step.stats.traces == 1
+    loss = expected(model, x, lambda w: w / 2).square().mean()
+    assert_close(weight.grad, torch.autograd.grad(loss, weight)[0])
+    with pytest.raises(tq.TransformError, match="no gradient"):
+        whole_step(model, [signs])(x)
+
+
+@tq.transform
+def signs(program):
+    (node,) = tq.find_nodes(program, F.linear)
+    positive = tq.derive(program, lambda w: w > 0, node.args[1])
+    with node.graph.inserting_before(node):
+        node.update_arg(1, node.graph.call_method("float", (positive,)))
+    return program
+
+
 def test_a_second_derivative_goes_through_the_function():
     model, x = blocks(1), torch.randn(4, 8)
     fast, weight = tq.compile(model, [derived]), model[0].fc.weight

@@ -62,6 +62,13 @@ def test_an_op_is_computed_again_in_the_backward(choice):
     assert len(tq.find_nodes(fast.regions["g0.bwd.r0"], torch.ops.aten.gelu.default)) == 1
 
 
+def test_a_compiled_step_gets_a_backward_of_its_own_to_recompute_in():
+    model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
+    step = tq.compile(lambda x: model(x).sum().backward(), [tq.Recompute(F.gelu)])
+    step(torch.randn(4, 8))
+    assert tq.find_nodes(step.regions["g0.bwd.r0"], torch.ops.aten.gelu.default)
+
+
 def test_it_halves_what_gpt2_saves():
     train = workloads.build("train", depth=3)
     found = [

@@ -11,8 +11,13 @@ from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.blocks.opening import close_blocks, open_blocks, rewriters
 from torchquilt.front.lowering.backward import Boxed
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
-from torchquilt.front.lowering.lowering import Lowering, autograd_settings, pair_with_forward
-from torchquilt.front.lowering.owned import lift
+from torchquilt.front.lowering.lowering import (
+    HOLDS_STEP,
+    Lowering,
+    autograd_settings,
+    pair_with_forward,
+)
+from torchquilt.front.lowering.owned import lift, refuse_in_a_step
 from torchquilt.front.names import Names
 from torchquilt.plugins import registry
 from torchquilt.regions.display import Table
@@ -84,8 +89,10 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
     traced.examples = inputs
     pipeline.run_stages(traced, Stage.REWRITE)
     traced.examples = ()
-    # A failure with shared blocks is tried again without them, before a pass is blamed.
-    editors = [] if opened else list(pipeline)
+    if is_step := traced.graph_module.meta.get(HOLDS_STEP):
+        refuse_in_a_step(traced)
+    # A failure with a step or with shared blocks is tried again without, before a pass is blamed.
+    editors = [] if is_step or opened else list(pipeline)
     # Without this, torch removes a draw whose result is unused, and later draws differ.
     with autograd.inductor_config.patch(fallback_random=True):
         with autograd_settings(), blamed_for_edits(editors, traced):

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import autograd, core, saving
 from torchquilt._compat.fields import copy_weights_sources, dynamo_source_of, set_dynamo_source
+from torchquilt.errors import TransformError
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Program
 from torchquilt.transforms.toolkit.derive import ASKED, Asked, stand_in
@@ -66,6 +67,16 @@ def lift(traced: Program, inputs: Sequence[Any]) -> Lifted:
     program = Program(traced.name, "traced", lifted, traced.scope)
     with autograd.TracingContext.get().fake_mode:
         return Lifted(program, [*inputs, *(stand_in(held[name]) for name in names)], owned)
+
+
+def refuse_in_a_step(traced: Program) -> None:
+    """Raise if the passes need autograd's own backward. The step is then traced without its."""
+    module, inputs = traced.graph_module, traced.placeholders
+    if traced.history and any("recompute" in node.meta for node in module.graph.nodes):
+        raise TransformError("a pass has chosen what its backward computes again")
+    for derivation, _ in module.meta.get(ASKED, Asked([])).by_attribute.values():
+        if any(value_of(inputs[position]).requires_grad for position in derivation.positions):
+            raise derivation.error("whose weight is trained")
 
 
 def check_unwritten(owned: Owned, traced: Program, written: Collection[int] | None) -> None:

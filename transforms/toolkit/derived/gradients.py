@@ -1,5 +1,6 @@
 """Take a derived tensor's gradient on to its weights, or make asking for it an error."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ def tracked(
     """``values``, at the same addresses, as autograd's results of their weights."""
     with torch.enable_grad():  # the graph may turn gradients on by itself
         return [
-            _track(each, [value], *(inputs[i] for i in each.derivation.positions))
+            _untraced(_Track)(each, [value], *(inputs[i] for i in each.derivation.positions))
             if is_continuous(value)
             else value
             for each, value in zip(derived, values, strict=True)
@@ -48,8 +49,10 @@ def refusing(
     if not lost:
         return results
     with torch.enable_grad():
-        trap = _refuse(next(iter(lost.values())), *(inputs[position] for position in lost))
-        tied = _tie(trap, *(results[position] for position in differentiable))
+        trap = _untraced(_Refuse)(
+            next(iter(lost.values())), *(inputs[position] for position in lost)
+        )
+        tied = _untraced(_Tie)(trap, *(results[position] for position in differentiable))
     replaced = dict(zip(differentiable, tied, strict=True))
     return [replaced.get(position, result) for position, result in enumerate(results)]
 
@@ -106,6 +109,8 @@ class _Tie(torch.autograd.Function):
         return None, *gradients
 
 
-_track: Any = _Track.apply
-_refuse: Any = _Refuse.apply
-_tie: Any = _Tie.apply
+@functools.cache
+def _untraced(function: Any) -> Any:
+    """``function.apply``. Its backward may run inside a compiled step, and must not be traced."""
+    function.backward = staticmethod(torch.compiler.disable(function.backward))
+    return function.apply
