@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 _find = lazy_names(
     globals(),
     {
+        "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
         "detect_fake_mode": "torch._guards:detect_fake_mode",
         "is_alias_of": "torch._C:_is_alias_of",
+        "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     },
 )
 

@@ -158,7 +158,7 @@ class Tracer:
 
     def _trace(self, call: Call) -> Frame:
         names = Names.of_call(self.model, call.locals)
-        blocks = BlockTracer(self.backend.pipeline, names)
+        blocks = BlockTracer(self.backend.pipeline, names, self.frames.get(call.code, ()))
         steps = StepTracer(call)
         while True:
             try:

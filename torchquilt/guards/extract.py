@@ -53,11 +53,11 @@ class Extraction:
             self._paths[source] = self._path(source)
         return self._paths[source]
 
-    def translate(self) -> tuple[list[Guard], list[Any]]:
-        """Our guards, and those of Dynamo's that have no counterpart."""
+    def translate(self, among: Iterable[Any] | None = None) -> tuple[list[Guard], list[Any]]:
+        """Our guards, and those of Dynamo's that have no counterpart: of all, or ``among`` some."""
         ours: list[Guard] = []
         foreign: list[Any] = []
-        for guard in self._output.guards:
+        for guard in self._output.guards if among is None else among:
             kind = guard.create_fn_name()
             if kind not in _AMBIENT and kind != "SHAPE_ENV":
                 try:

@@ -8,7 +8,7 @@ import random
 import sys
 import types
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.testing import assert_close
@@ -52,7 +52,11 @@ VALUES = {
     "global tensor": ("ONES", "ones(4) * 2", "h * v * ONES"),
     "global's tensor": ("HOLDER", "Gain(ones(4) * 2)", "h * v.k * HOLDER.k"),
     "tensor's attribute": ("ones(4)", "tagged(ones(4))", "h * v * getattr(v, 'tag', 1.0)"),
-    "parameter": ("ones(4)", "nn.Parameter(ones(4), False)", "h * v * len(type(v).__name__)"),
+    "parameter": (
+        "ones(4)",
+        "nn.Parameter(ones(4), False)",
+        "h * v * (1 + isinstance(v, nn.Parameter))",
+    ),
     "absent": ("ABSENT", "2.0", "h * v"),
     "present": ("2.0", "ABSENT", "h * v"),
 }
@@ -142,6 +146,64 @@ RESULTS = {
     "used once": ("h, self.other(x)", "x = x + out[0] + (out[1] if odd else 0)"),
     "dict": ("{'h': h}", "x = x + out['h']"),
 }
+#: What the blocks are given as `cache`, and what each does with it.
+CACHES = {
+    "growing": ("Cache()", "h = h + cache.update(h, self.index).mean(0)"),
+    "index as argument": ("Cache()", "h = h + cache.update(h, index).mean(0)"),
+    "index read too": ("Cache()", "h = h + cache.update(h, self.index).mean(0) * self.index"),
+    "argument read too": ("Cache()", "h = h + cache.update(h, index).mean(0) * index"),
+    "twice": ("Cache()", "h = h + cache.update(cache.update(h, index).cos(), index).mean(0)"),
+    "length": ("Cache()", "h = h / len(cache.update(h, self.index))"),
+    "identity": ("Cache()", "h = h * (1 + (cache.update(h, self.index) is h))"),
+    "views": (
+        "Cache()",
+        "a = h * 1; b = a[:1]; k = cache.update(b, index); a.mul_(2); h = a + b + k[0]",
+    ),
+    "halves": ("Cache()", "a, b = cat([h, x]).chunk(2); h = a + cache.update(b, index)[0]"),
+    "options": ("Cache()", "o = {'k': 1.0}; h = h + cache.update(h, index, o)[0]; h = h * o['k']"),
+    "layer": ("Cache()", "layer = cache.layers[self.index]; h = h * layer.gain; layer.k = h"),
+    "layer's class": ("Cache()", "h = h * (1 + (type(cache.layers[index]) is Layer))"),
+    "truth": ("Cache()", "h = h * 2 if cache and not cache.layers[index].flags else h"),
+    "membership": ("Cache()", "h = h * 2 if 'odd' not in cache.layers[self.index].flags else h"),
+    "counter": ("Cache()", "cache.count += 1; h = h * cache.count; cache.count %= 4"),
+    "in place": (
+        "Cache()",
+        "k = cache.layers[index].k; h = h + k[0]; k[0] = h.detach()[0]; h = h + k[0]",
+    ),
+    "given the block": ("Cache()", "h = h + cache.update(h, index, self)[0] * self.fc.in_features"),
+    "shared object": ("Cache()", "h = h + cache.update(h, index)[0]; h = h * GAIN.k"),
+    "borrowed global": ("Cache()", "GAIN.k = 3.0; h = h + cache.update(h, index)[0]; GAIN.k = 1.0"),
+    "iteration": ("Cache()", "h = h + sum(layer.k[0] for layer in cache.layers)"),
+    "inside a tuple": ("Cache()", "h = h * (1 + sum(map(len, (cache.layers[index].flags,))))"),
+    "error": (
+        "Cache()",
+        "try: h = h * cache.layers[index].flags['odd']\n        except KeyError: h = -h",
+    ),
+    "list": (
+        "[ones(2, 4) for _ in range(4)]",
+        "h = h + (k := cache[index])[0]; cache[index] = cat([k, h])",
+    ),
+    "pairs": (
+        "[(ones(4), 1.0)] * 4",
+        "k, gain = cache[self.index]; cache[self.index] = h[0] + k, gain",
+    ),
+    "dict": ("{}", "h = h + cache.get(self.index, x)[0]; cache[self.index] = h"),
+    "appended to": ("[]", "cache.append(h)"),
+    "last of a list": ("[ones(2, 4)]", "h = h + cache[-1][0]; cache.append(h)"),
+}
+#: How the cache's layer for the odd block differs.
+LAYERS = {
+    "longer": "layer.k = ones(5, 4)",
+    "other values": "layer.k = ones(2, 4) * 2",
+    "other dtype": "layer.k = ones(2, 4).int()",
+    "other number": "layer.gain = 2.0",
+    "flagged": "layer.flags['odd'] = 2.0",
+    "window": "layer.__class__ = Window",
+    "echo": "layer.__class__ = Echo",
+    "writes to its input": "layer.__class__ = Doubling",
+    "changes the options": "layer.__class__ = Meddling",
+    "reads a global": "layer.__class__ = Reading",
+}
 
 SOURCE = """
 import copy, enum, math, operator
@@ -151,7 +213,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from torch import nn, ones
+from torch import cat, nn, ones
 from torch.compiler import allow_in_graph
 from torch.utils.checkpoint import checkpoint
 
@@ -186,6 +248,41 @@ def hooked(prepend):
     module.register_forward_hook(lambda module, args, out: out * 2, prepend=prepend)
     return module
 
+class Layer:
+    def __init__(self): self.k, self.gain, self.flags = ones(2, 4), 1.0, {{}}
+    def update(self, h, options):
+        self.k = cat([self.k, h])
+        return self.k
+
+class Window(Layer):
+    def update(self, h, options): return super().update(h, options)[-2:]
+
+class Echo(Layer):
+    def update(self, h, options): return h
+
+class Doubling(Layer):
+    def update(self, h, options): return super().update(h.mul_(2), options)
+
+class Reading(Layer):
+    def update(self, h, options): return super().update(h * GAIN.k, options)
+
+class Meddling(Layer):
+    def update(self, h, options):
+        GAIN.k = 2.0
+        if isinstance(options, dict):
+            options["k"] = 2.0
+        return super().update(h, options)
+
+class Cache:
+    def __init__(self):
+        self.layers, self.count = [Layer() for _ in range(4)], 0
+        layer = self.layers[{odd_one}]
+        {odd_layer}
+    def __len__(self): return len(self.layers)
+    def update(self, h, index, options=None): return self.layers[index].update(h, options)
+
+def new_cache(): return {new_cache}
+
 class Block(nn.Module):
     def __init__(self, index, value):
         super().__init__()
@@ -198,7 +295,7 @@ class Block(nn.Module):
     @property
     def by_property(self): return self.f
 
-    def forward(self, x, extra, notes):
+    def forward(self, x, extra, notes, cache, index):
         h = self.fc(x + 1).sin()
         try:
             v = {read}
@@ -206,6 +303,7 @@ class Block(nn.Module):
             v = None if {is_none} else 1.0
         h = ({use}) * ({question}) * 0.5
         {effect}
+        {visit}
         return {returned}
 
 class Stack(nn.Module):
@@ -219,11 +317,11 @@ class Stack(nn.Module):
         values = [({odd}) if index == {odd_one} else ({usual}) for index in range(4)]
         self.blocks = nn.ModuleList(Block(*each) for each in enumerate(values))
 
-    def forward(self, x):
+    def forward(self, x, cache):
         x, notes = self.first(x), [1.0]
         for index, block in enumerate(self.blocks):
             odd = index == {odd_one}
-            out = block(x, {extra}, notes)
+            out = block(x, {extra}, notes, cache, index if cache is not None else None)
             x = x * getattr(out, "tag", 1.0) * len(notes)
             {caller}
         return x
@@ -240,6 +338,11 @@ class Stack:
     result: str = "plain"
     odd_one: int = 3
     training: bool = False
+    cache: str | None = None
+    odd_layer: str | None = None
+    #: Whether the sizes differ from call to call, and whether they are dynamic from the first.
+    varying: bool = False
+    dynamic: bool | None = None
 
     @classmethod
     def drawn(cls, seed):
@@ -254,12 +357,28 @@ class Stack:
             chosen["reading"] = rng.randrange(len(HOLDERS[holder][2]))
         return cls(**chosen)
 
+    @classmethod
+    def drawn_with_state(cls, seed):
+        """With a cache, dynamic sizes or both, and for half of them a hazard of another kind."""
+        rng = random.Random(-seed)
+        stack = cls.drawn(seed)
+        stack = rng.choice([stack, cls(odd_one=stack.odd_one, training=stack.training)])
+        cache = rng.choice([*CACHES, *["growing"] * 10, *[None] * 6])
+        return replace(
+            stack,
+            cache=cache,
+            odd_layer=rng.choice([*LAYERS, *[None] * 5]) if cache else None,
+            varying=not cache or rng.random() < 0.3,
+            dynamic=rng.choice([None, None, None, True]),
+        )
+
     def source(self):
         chosen = {
             "usual odd use": VALUES[self.value],
             "store remove readings": HOLDERS[self.holder],
             "extra question": ARGUMENTS.get(self.argument, ("self.plain", "extra")),
             "returned caller": RESULTS[self.result],
+            "new_cache visit": CACHES.get(self.cache, ("None", "pass")),
         }
         parts = {
             name: text
@@ -270,12 +389,23 @@ class Stack:
             **parts,
             read=parts["readings"][self.reading],
             effect=EFFECTS.get(self.effect, "pass"),
+            odd_layer=LAYERS.get(self.odd_layer, "pass"),
             is_none=self.value == "None",
             odd_one=self.odd_one,
         )
 
     def inputs(self):
-        return [torch.randn(3, 4) for _ in range(2)]
+        return [torch.randn(rows, 4) for rows in ((3, 5, 6) if self.varying else (3, 3))]
+
+
+def contents(value):
+    """A copy of what a cache holds now, in containers that `assert_close` knows."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, list | tuple):
+        return [contents(each) for each in value]
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    return value if members is None else {key: contents(each) for key, each in members.items()}
 
 
 def observed(stack, wrap):
@@ -287,11 +417,12 @@ def observed(stack, wrap):
     exec(compile(source, file, "exec"), vars(module))
     torch.manual_seed(0)
     model, seen = module.Stack(), []
-    run = wrap(model)
+    run, cache = wrap(model), module.new_cache()
     for x in stack.inputs():
+        cache = module.new_cache() if stack.training else cache
         model.zero_grad()
         with torch.set_grad_enabled(stack.training):
-            out = run(x)
+            out = run(x, cache)
         if stack.training:
             out.sum().backward()
         parts = [each for block in model.blocks for each in (block, block.fc)]
@@ -302,6 +433,8 @@ def observed(stack, wrap):
                 "buffers": [each.clone() for each in (*model.buffers(), model.plain)],
                 "attributes": [getattr(each, "last", None) for each in parts],
                 "lists": [[*module.LOG], *([*block.log] for block in model.blocks)],
+                "cache": contents(cache),
+                "global": module.GAIN.k,
                 "random state": torch.rand(1),
             }
         ]
@@ -316,7 +449,8 @@ def check(stack, transforms=None):
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found, fast = observed(stack, lambda m: tq.compile(m, transforms or [tq.ShareRepeats()]))
+        transforms = transforms or [tq.ShareRepeats()]
+        found, fast = observed(stack, lambda m: tq.compile(m, transforms, dynamic=stack.dynamic))
     assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
     return fast
 

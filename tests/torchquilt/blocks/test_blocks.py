@@ -214,7 +214,7 @@ def test_blocks_are_traced_once_in_any_mode_and_right_when_sizes_change(mode):
             x = torch.randn(rows, 4)
             assert_close(fast(x), model(x))
     assert "traced once for 5 calls" in notes(fast, "block")[0]
-    assert "dynamic size" in notes(fast, "block refused")[0]
+    assert notes(fast, "block")[0] == notes(fast, "block")[1]
     assert (fast.stats.traces, fast.stats.replays, fast.stats.fallbacks) == (2, 3, 0)
 
 
@@ -223,8 +223,10 @@ class Settings:
     gain: float
 
 
-@pytest.mark.parametrize("gains", [[1.0] * 5, [1.0, 1.0, 1.0, 2.0, 1.0], [1.0, 2.0, 3.0, 4.0, 5.0]])
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    ("gains", "dynamic"),
+    [([1.0, 1.0, 1.0, 2.0, 1.0], None), ([1.0, 2.0, 3.0, 4.0, 5.0], None), ([1.0] * 5, True)],
+)
 def test_a_float_in_an_object_may_differ_and_change(gains, dynamic):
     def body(self, x):
         return nn.functional.leaky_relu(self.fc(x), self.settings.gain) * self.settings.gain
@@ -238,6 +240,18 @@ def test_a_float_in_an_object_may_differ_and_change(gains, dynamic):
                 block.settings.gain /= 2
     assert fast.stats.traces >= 1
     assert fast.stats.fallbacks == 0
+
+
+@torch.no_grad()
+def test_a_float_that_changes_in_every_call_becomes_an_input():
+    model = tower(lambda self, x: self.fc(x) * self.settings.gain, settings=Settings(1.0))
+    fast, x = tq.compile(model, [tq.ShareRepeats()]), torch.randn(3, 4)
+    for _ in range(8):
+        for block in model.blocks:
+            block.settings.gain *= 0.9
+        assert_close(fast(x), model(x))
+    assert fast.stats.traces <= 4
+    assert "keeps changing" in notes(fast, "block refused")[-1]
 
 
 def test_when_sharing_fails_the_model_is_traced_without_it(monkeypatch):

@@ -21,6 +21,12 @@ def named(stack):
         Stack(value="absent"),
         Stack(value="absent", holder="dict"),
         *(Stack(argument=name) for name in ("attribute", "parameter")),
+        *(Stack(cache=name) for name in ("views", "pairs", "in place", "borrowed global")),
+        Stack(cache="index as argument", training=True),
+        Stack(cache="growing", odd_layer="window", odd_one=2),
+        Stack(cache="growing", odd_layer="writes to its input"),
+        Stack(cache="layer", odd_layer="other number"),
+        Stack(cache="growing", dynamic=True, training=True),
         *(Stack(result=name, training=True) for name in ("added in place", "steep and unused")),
     ],
     ids=named,
@@ -40,6 +46,11 @@ def test_equal_blocks_still_share_a_trace_beside_a_hazard(stack):
         (Stack(argument="leaf", training=True), "is_leaf"),
         (Stack(argument="gradient", training=True), "grad"),
         (Stack(argument="own buffer"), "some other object"),
+        (Stack(cache="index read too"), "its index is 1, not 0"),
+        (Stack(cache="counter"), "answers it differently"),
+        (Stack(cache="error"), "catches an error"),
+        (Stack(cache="options", odd_layer="changes the options"), "traced apart"),
+        (Stack(cache="borrowed global", odd_layer="reads a global"), "traced call by call"),
         (Stack(result="attribute"), "its index is 1, not 0"),
         (Stack(result="own list"), "a list that something else holds"),
     ],
@@ -50,15 +61,23 @@ def test_what_cannot_be_repeated_is_traced_in_place_and_explained(stack, reason)
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)], ids=str
+    ("draw", "seeds"),
+    [
+        (Stack.drawn, range(24)),
+        (Stack.drawn_with_state, range(12)),
+        pytest.param(Stack.drawn, range(24, 1000), marks=pytest.mark.slow),
+        pytest.param(Stack.drawn_with_state, range(12, 500), marks=pytest.mark.slow),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_drawn_stacks_do_as_eager_does(seeds):
+def test_drawn_stacks_do_as_eager_does(draw, seeds):
     shared = 0
-    for stack in map(Stack.drawn, seeds):
+    for stack in map(draw, seeds):
         try:
             fast = check(stack, [tq.ShareRepeats(), tq.CUDAGraphRunner()])
         except Exception as error:
             error.add_note(f"{stack}\n{stack.source()}")
             raise
         shared += bool(fast and shared_calls(fast))
-    assert shared > len(seeds) / 3
+        assert not fast or "the trace failed" not in str(fast.explain()), stack
+    assert shared >= len(seeds) / 3

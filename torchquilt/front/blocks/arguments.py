@@ -1,5 +1,6 @@
 """A block's arguments and results: as Dynamo's variables, as plain values, and as stand-ins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torchquilt._compat import core, dynamo
 from torchquilt._compat.fields import has_symbolic_sizes
 from torchquilt.front.blocks.op import Layout
-from torchquilt.front.blocks.refusal import Refused
+from torchquilt.front.blocks.refusal import NeedsItsCaller, Refused
 from torchquilt.front.blocks.uses import Uses, is_tensor
 from torchquilt.front.blocks.writes import CONSTANTS
 
@@ -65,12 +66,6 @@ class Arguments:
         ]
         return tensors, core.pytree.tree_map_only(Argument, lambda a: tensors[a.index], self.call)
 
-    def check_lack(self, tx: Any, names: set[str]) -> None:
-        """The trace found that its stand-ins lack ``names``. Guard that these tensors do too."""
-        for name in sorted(names):
-            if any(t.call_obj_hasattr(tx, name).as_python_constant() for t in self.tensors):
-                raise Refused(f"it reads the attribute {name} of a tensor that it is given")
-
     def results(self, returned: Any, results: list[Any]) -> Any:
         """What the block returns, as Dynamo's variables."""
         kinds = dynamo.variables
@@ -104,30 +99,39 @@ class Arguments:
             if all(type(key.vt.realize()) is kinds.ConstantVariable for key in value.items):
                 return {self._plain(k.vt): self._plain(v) for k, v in value.items.items()}
         if isinstance(value, kinds.TensorVariable | kinds.SymNodeVariable):
-            raise Refused("an argument has a dynamic size, or is not a plain dense tensor")
-        raise Refused(f"it is given a {value.python_type_name()}, which it may change")
+            raise NeedsItsCaller("an argument has a dynamic size, or is not a plain dense tensor")
+        raise NeedsItsCaller(f"it is given a {value.python_type_name()}, which it may change")
 
 
-def check_questions(uses: Uses) -> set[str]:
-    """Refuse a trace that asked what a stand-in cannot answer. Return the attributes it missed."""
+def check_lack(tx: Any, tensors: list[Any], names: set[str]) -> None:
+    """A trace found that the tensors it was given lack ``names``. Guard that these do too."""
+    for name in sorted(names):
+        if any(each.call_obj_hasattr(tx, name).as_python_constant() for each in tensors):
+            raise Refused(f"it reads the attribute {name} of a tensor that it is given")
+
+
+def check_questions(
+    uses: Uses, is_given: Callable[[Any], bool], is_own: Callable[[Any], bool]
+) -> set[str]:
+    """Refuse a trace that asked what no layout settles. Return the attributes that it missed."""
     missed = set()
     for variable, name in uses.asked:
         if variable is None or not is_tensor(variable) or name in _SETTLED:
             continue
         if not hasattr(torch.Tensor, name):
-            missed |= set() if _is_own(variable) else {name}
+            missed |= set() if is_own(variable) else {name}
         elif name in _UNSETTLED or not callable(getattr(torch.Tensor, name)):
             raise Refused(f"it reads a tensor's {name}, which may differ from call to call")
     for pair in uses.compared:
         first, second = (each.unwrap() for each in pair)
         if _may_be(first, torch.Tensor) and _may_be(second, torch.Tensor):
-            unknown = _is_given(first) != _is_given(second)
+            unknown = is_given(first) != is_given(second)
         else:
             unknown = all(_may_be(each, (tuple, list, dict)) for each in (first, second))
-            unknown &= _is_given(first) or _is_given(second)
+            unknown &= is_given(first) or is_given(second)
         if unknown:
             raise Refused("it asks whether an argument is some other object")
-    if any(_is_given(each) and _may_be(each.unwrap(), torch.Tensor) for each in uses.hashed):
+    if any(is_given(each) and _may_be(each.unwrap(), torch.Tensor) for each in uses.hashed):
         raise Refused("it uses the identity of an argument")
     return missed
 
@@ -140,13 +144,15 @@ def _may_be(variable: Any, kinds: Any) -> bool:
     return issubclass(kind, kinds)
 
 
-def _is_own(variable: Any) -> bool:
-    return variable.source is not None and "L['block']" in variable.source.name
-
-
-def _is_given(variable: Any) -> bool:
+def is_argument(variable: Any) -> bool:
+    """In a trace on stand-ins: whether ``variable`` comes from the block's arguments."""
     name = variable.source.name if variable.source else ""
     return "L['args']" in name or "L['kwargs']" in name
+
+
+def is_attribute(variable: Any) -> bool:
+    """In a trace on stand-ins: whether ``variable`` comes from the block itself."""
+    return variable.source is not None and "L['block']" in variable.source.name
 
 
 def returned_by(first: Any, again: Any, index: dict[int, Argument]) -> Any:

@@ -47,7 +47,10 @@ def overwrites_saved(site: Site) -> bool:
         return False
     results, count = block.results(backward=False), len(block.outputs)
     saved = {memory_of(node) for node in results[count:] if node}
-    ports = [*block.forward.graph.find_nodes(op="placeholder"), *results[:count]]
+    ports = [
+        *block.forward.graph.find_nodes(op="placeholder")[len(block.sizes) :],
+        *results[:count],
+    ]
     return any(
         port and version_of(tensor) != version and memory_of(port) in saved
         for port, (tensor, version) in zip(ports, site.versions, strict=True)
@@ -105,4 +108,4 @@ def _detached(block: Block, unused: frozenset[int]) -> Block:
         for index, layout in enumerate(block.outputs)
     ]
     graph_module = GraphModule(block.graph_module, graph)
-    return Block(graph_module, block.inputs, outputs, block.modes)
+    return Block(graph_module, block.inputs, outputs, block.modes, block.sizes)

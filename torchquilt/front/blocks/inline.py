@@ -1,18 +1,19 @@
 """Take each repeated block through autograd once, and put its ATen graph at every call."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
 
 from torchquilt._compat import autograd
 from torchquilt.front.blocks.gradients import leave_out_unused, overwrites_saved
-from torchquilt.front.blocks.op import Block, Site, op, site_of
+from torchquilt.front.blocks.op import Block, Site, holds_tensor, op, site_of
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.partition import split_joint
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program, results_of
 from torchquilt.regions.scope import Trace
+from torchquilt.regions.symbols import symbols_of
 
 _STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 _IMPURE = "it does more than make fresh tensors"
@@ -71,7 +72,7 @@ def _differentiate(block: Block) -> None:
         with autograd.tracing(context), block.modes.entered():
             autograd.aot_module_simplified(
                 block.graph_module,
-                inputs,
+                [*block.sizes, *inputs],
                 fw_compiler=lambda forward, _: keep(forward, None),
                 partition_fn=lambda *args, **options: keep(*split_joint(*args, **options)),
                 keep_inference_input_mutations=True,
@@ -92,13 +93,17 @@ def _is_pure(block: Block) -> bool:
     described = graph.output_node().meta.get("desc") or ()
     if not all(isinstance(d, autograd.PlainAOTOutput) for d in described[: len(outputs)]):
         return False
-    if not all(node and isinstance(node.meta.get("val"), torch.Tensor) for node in results):
+    if not all(node and holds_tensor(node) for node in outputs):
+        return False
+    sizes = [node.meta.get("val") for node in saved if node and not holds_tensor(node)]
+    symbols = {each.node.expr for each in block.sizes}
+    if not all(type(each) is torch.SymInt and symbols >= {*symbols_of(each)} for each in sizes):
         return False
     memory = {memory_of(node) for node in outputs if node}
     tangents = sum(layout.requires_grad for layout in block.outputs)
     takes = block.backward.graph.find_nodes(op="placeholder") if block.backward else []
     return (
-        len(graph.find_nodes(op="placeholder")) == len(block.inputs)
+        len(graph.find_nodes(op="placeholder")) == len(block.sizes) + len(block.inputs)
         and len(takes) == len(saved) + tangents
         and len(memory) == len(block.outputs)
         and all(node.op != "placeholder" for node in memory)
@@ -113,7 +118,9 @@ def inline_blocks(graph_module: GraphModule) -> None:
         site, backward = site_of(call), bool(call.args[2])
         inner = site.block.backward if backward else site.block.forward
         assert inner is not None
-        copies = _copy_in(graph_module, call, site, inner, call.args[0], attributes)
+        tensors, _, _, sizes = cast(Any, call.args)
+        given = site.block.taken(backward, tensors, sizes)
+        copies = _copy_in(graph_module, call, site, inner, given, attributes)
         _replace(call, [copies[node] for node in site.block.made(backward)])
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchquilt._compat import core
 from torchquilt.front.blocks.refusal import Refused
+from torchquilt.front.blocks.sizes import computed
 from torchquilt.regions.program import results_of
 
 
@@ -86,6 +87,8 @@ class Block:
     inputs: Sequence[Layout]
     outputs: Sequence[Layout]
     modes: Modes
+    #: The symbols in its sizes. The graphs take their values before the tensors.
+    sizes: Sequence[torch.SymInt] = ()
     #: False once autograd has shown that one op cannot stand for it.
     opaque: bool = True
     #: The ATen graphs. The forward returns its outputs, then what the backward takes first.
@@ -98,8 +101,30 @@ class Block:
         return results_of(graph_module.graph) if graph_module else []
 
     def made(self, backward: bool) -> list[Node]:
-        """Those of the results that the op returns: each once, and none of its inputs."""
-        return [n for n in dict.fromkeys(self.results(backward)) if n and n.op != "placeholder"]
+        """Those of the results that the op returns: each tensor once, and none of its inputs."""
+        nodes = (node for node in dict.fromkeys(self.results(backward)) if node)
+        return [node for node in nodes if node.op != "placeholder" and holds_tensor(node)]
+
+    def taken(self, backward: bool, tensors: Iterable[Any], sizes: Iterable[Any]) -> list[Any]:
+        """``tensors`` and ``sizes``, in the order that the forward or the backward takes."""
+        graph_module = self.backward if backward else self.forward
+        assert graph_module is not None
+        given = iter(sizes), iter(tensors)
+        return [
+            next(given[holds_tensor(n)]) for n in graph_module.graph.find_nodes(op="placeholder")
+        ]
+
+    def size(self, value: Any, sizes: Sequence[Any]) -> Any:
+        """One of the block's numbers, in a call that has these values for its symbols."""
+        if not isinstance(value, torch.SymInt):
+            return value
+        symbols = (each.node.expr for each in self.sizes)
+        return computed(value.node.expr, dict(zip(symbols, sizes, strict=True)))
+
+
+def holds_tensor(node: Node) -> bool:
+    """Whether a node of an ATen graph is a tensor, and not a size."""
+    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 _sites: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
@@ -123,14 +148,15 @@ class Site:
         self.__name__ = "repeated_block"
         _sites[self.number] = self
 
-    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+    def __call__(self, *given: Any) -> Sequence[torch.Tensor]:
+        tensors = given[len(self.block.sizes) :]
         is_real = all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)
         results: Sequence[torch.Tensor]
         if is_real or not self.block.opaque:
             with torch.fx.traceback.preserve_node_meta():
-                results = torch.fx.Interpreter(self.block.graph_module).run(*tensors)
+                results = torch.fx.Interpreter(self.block.graph_module).run(*given)
         else:
-            results = _Call.apply(self, *tensors)  # type: ignore[no-untyped-call]
+            results = _Call.apply(self, *given)  # type: ignore[no-untyped-call]
         return results
 
 
@@ -144,40 +170,46 @@ def site_of(node: Node) -> Site:
 def op() -> Any:
     """The op, defined on first use: importing torchquilt registers nothing with torch."""
     name = "torchquilt::repeated_block"
-    schema = "(Tensor[] inputs, int site, bool backward) -> Tensor[]"
+    schema = "(Tensor[] inputs, int site, bool backward, SymInt[] sizes) -> Tensor[]"
     torch.library.define(name, schema, tags=torch.Tag.nondeterministic_seeded)
     torch.library.register_fake(name, _stand_ins)
     return torch.ops.torchquilt.repeated_block.default
 
 
-def _stand_ins(inputs: list[torch.Tensor], site: int, backward: bool) -> list[torch.Tensor]:
+def _stand_ins(inputs: Any, site: int, backward: bool, sizes: Any) -> list[torch.Tensor]:
     block = _sites[site].block
     return [Layout.of(node.meta["val"]).empty() for node in block.made(backward)]
 
 
-def _run(site: Site, tensors: Sequence[torch.Tensor], backward: bool) -> list[Any]:
+def _run(site: Site, tensors: Sequence[Any], sizes: Sequence[Any], backward: bool) -> list[Any]:
     """The results of the block's forward or backward graph, by way of the op."""
     block = site.block
     graph_module = block.backward if backward else block.forward
     assert graph_module is not None
-    values = dict(zip(graph_module.graph.find_nodes(op="placeholder"), tensors, strict=True))
-    values.update(zip(block.made(backward), op()(tensors, site.number, backward), strict=True))
-    return [values.get(node) for node in block.results(backward)]
+    taken = block.taken(backward, tensors, sizes)
+    values = dict(zip(graph_module.graph.find_nodes(op="placeholder"), taken, strict=True))
+    made = op()(tensors, site.number, backward, sizes)
+    values.update(zip(block.made(backward), made, strict=True))
+    return [
+        node and (values[node] if node in values else block.size(node.meta["val"], sizes))
+        for node in block.results(backward)
+    ]
 
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, site: Site, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        layouts = site.block.outputs
+    def forward(ctx: Any, site: Site, *given: Any) -> tuple[torch.Tensor, ...]:
+        layouts, count = site.block.outputs, len(site.block.sizes)
         if site.block.forward is None:
-            with core.detect_fake_mode(tensors):
+            with core.detect_fake_mode(given):
                 results = [layout.empty() for layout in layouts]
         else:
-            results = _run(site, tensors, backward=False)
-        outputs = results[: len(layouts)]
-        ctx.site = site
+            results = _run(site, given[count:], given[:count], backward=False)
+        outputs, saved = results[: len(layouts)], results[len(layouts) :]
+        ctx.site, ctx.sizes = site, given[:count]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results[len(layouts) :])
+        ctx.save_for_backward(*(each for each in saved if isinstance(each, torch.Tensor)))
+        ctx.saved_sizes = [each for each in saved if not isinstance(each, torch.Tensor)]
         plain = (i for i, layout in enumerate(layouts) if not layout.requires_grad)
         ctx.mark_non_differentiable(*(outputs[i] for i in plain if i not in site.unused))
         return tuple(outputs)
@@ -186,14 +218,22 @@ class _Call(torch.autograd.Function):
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         block, saved = ctx.site.block, ctx.saved_tensors
         if all(tangent is None for tangent in given):
-            return (None,) * (1 + len(block.inputs))
+            return (None,) * (1 + len(block.sizes) + len(block.inputs))
         if [g is not None for g in given] != [layout.requires_grad for layout in block.outputs]:
             raise Refused("it is not clear beforehand which results of a block get a gradient")
-        wanted = block.backward.graph.find_nodes(op="placeholder")[len(saved) :]
-        pairs = zip(wanted, (tangent for tangent in given if tangent is not None), strict=True)
-        tangents = [_laid_out(tangent, Layout.of(node.meta["val"])) for node, tangent in pairs]
-        return None, *_run(ctx.site, [*saved, *tangents], backward=True)
+        wanted = block.backward.graph.find_nodes(op="placeholder")
+        wanted = [node.meta["val"] for node in wanted if holds_tensor(node)][len(saved) :]
+        tangents = [
+            _laid_out(tangent, like, lambda value: block.size(value, ctx.sizes))
+            for like, tangent in zip(wanted, (t for t in given if t is not None), strict=True)
+        ]
+        return None, *_run(ctx.site, [*saved, *tangents], ctx.saved_sizes, backward=True)
 
 
-def _laid_out(tangent: torch.Tensor, layout: Layout) -> torch.Tensor:
-    return tangent if tangent.stride() == layout.strides else layout.empty().copy_(tangent)
+def _laid_out(tangent: torch.Tensor, like: torch.Tensor, size: Callable[[Any], Any]) -> Any:
+    if str(tangent.stride()) == str(like.stride()):  # to compare dynamic ones would guard them
+        return tangent
+    strides = list(map(size, like.stride()))
+    return torch.empty_strided(tangent.shape, strides, dtype=like.dtype, device=like.device).copy_(
+        tangent
+    )

@@ -7,16 +7,15 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Node
 
 from torchquilt._compat import core, dynamo
 from torchquilt.front.blocks.uses import Uses, is_tensor
 from torchquilt.guards import state
 from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import TensorKind, tensor_facts
-from torchquilt.guards.paths import LOCALS, Path, expression
+from torchquilt.guards.paths import LOCALS, Path
 
-BLOCK: Path = (LOCALS, "{0}['block']")
 _CONTAINERS = (dict, list, tuple, set, frozenset, types.MappingProxyType)
 
 
@@ -24,18 +23,20 @@ class Reads:
     """The state of a traced block, without the parts that its trace provably never read.
 
     Args:
+        place: where the trace found the block.
         seen: the objects that Dynamo treated as instances of classes written in Python.
     """
 
     def __init__(
         self,
         block: Any,
+        place: Path,
         uses: Uses,
         seen: Iterable[Any],
         extraction: Extraction,
-        graph: GraphModule,
+        nodes: Iterable[Node],
     ) -> None:
-        self._extraction = extraction
+        self._extraction, self._place = extraction, place
         self._codes, self._cells = uses.codes, uses.cells
         self._of_all: set[str] = set()
         self._of_tensors: set[str] = set()
@@ -61,7 +62,7 @@ class Reads:
             self._keys.pop(id(value), None)
         #: The objects that only they themselves can stand in for.
         self._pinned: dict[int, Any] = {}
-        self._pin([*map(self._real, uses.exposed), *_held_by(graph)], tensors=False)
+        self._pin([*map(self._real, uses.exposed), *_held_by(nodes)], tensors=False)
         self._pin(map(self._real, uses.hashed), tensors=True)
         for pair in uses.aliases:
             # Dynamo has no guard for a global that is also one of the block's attributes.
@@ -77,7 +78,18 @@ class Reads:
             for place, value in enumerate(values)
             for name in sorted(self._fetched.get(id(value), ()))
         ]
+        touched = (*(v for v, _ in (*uses.asked, *uses.indexed) if v is not None), *uses.opened)
+        sources = {each.source for each in touched} | {each for each, _ in uses.aliases}
+        paths = [path for source in sources if (path := self._path(source)) and path[0] != LOCALS]
+        #: What it read by way of a global.
+        self.globals = [self._at(path) for path in paths]
         del self._extraction
+
+    def is_unread(self, owner: Any, name: str) -> bool:
+        """Whether the code fetched this attribute, and only passed it on."""
+        is_fetched = name in self._fetched.get(id(owner), ())
+        steps = self.steps(owner, {}) if is_fetched else None
+        return steps is not None and id(owner) not in self._pinned and f".{name}" not in steps
 
     def difference(self, block: Any, values: list[Any]) -> str | None:
         """How ``block`` differs from the traced one. ``values`` gets all that was compared."""
@@ -154,8 +166,8 @@ class Reads:
             values = [self._real(each) for each in pair]
             if type(values[0]) is type(values[1]) and state.is_open(values[0]):
                 paths = [self._path(each.source) for each in pair]
-                inside = all(p and p[:2] == BLOCK and "__" not in expression(p) for p in paths)
-                inherited = any(_is_of_class(path, self._extraction) for path in paths if path)
+                inside = all(p and self._is_inside(p) for p in paths)
+                inherited = any(self._is_of_class(path) for path in paths if path)
                 if not inside or inherited or not own.issuperset(map(id, values)):
                     yield from values
 
@@ -176,24 +188,36 @@ class Reads:
             path := self._path(variable.source)
         ):
             return state.ABSENT
+        return self._at(path)
+
+    def _at(self, path: Path) -> Any:
         try:
             return self._extraction.values[path]
         except (AttributeError, LookupError):  # Dynamo also names what the trace itself has set
             return state.ABSENT
 
+    def _is_inside(self, path: Path) -> bool:
+        depth = len(self._place)
+        return path[:depth] == self._place and not any("__" in step for step in path[depth:])
 
-def _is_of_class(path: Path, extraction: Extraction) -> bool:
-    """Whether ``path`` takes an attribute from a class, where no instance can differ."""
-    ends = range(3, len(path) + 1)
-    owners = ((extraction.values[path[: end - 1]], path[end - 1]) for end in ends)
-    return any(
-        isinstance(owner, type) or hasattr(type(owner), step.removeprefix("{0}."))
-        for owner, step in owners
-    )
+    def _is_of_class(self, path: Path) -> bool:
+        """Whether ``path`` takes an attribute from a class, where no instance can differ."""
+        values = self._extraction.values
+        owners = ((values[path[:end]], path[end]) for end in range(len(self._place), len(path)))
+        return any(
+            isinstance(owner, type) or hasattr(type(owner), step.removeprefix("{0}."))
+            for owner, step in owners
+        )
 
 
-def _held_by(graph_module: GraphModule) -> Iterable[Any]:
-    """The functions and constants that the graph calls or passes on as they are."""
-    for module in graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            yield from core.pytree.tree_leaves((node.target, node.args, node.kwargs))
+def instances_in(output: Any) -> list[Any]:
+    """The objects that Dynamo has so far treated as instances of classes written in Python."""
+    tracked = output.side_effects.id_to_variable.values()
+    kind = dynamo.variables.UserDefinedObjectVariable
+    return [each.value for each in tracked if issubclass(type(each), kind)]
+
+
+def _held_by(nodes: Iterable[Node]) -> Iterable[Any]:
+    """The functions and constants that the nodes call or pass on as they are."""
+    for node in nodes:
+        yield from core.pytree.tree_leaves((node.target, node.args, node.kwargs))

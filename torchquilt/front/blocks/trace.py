@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,11 +15,13 @@ from torchquilt.front.blocks.arguments import (
     Arguments,
     Result,
     check_questions,
+    is_argument,
+    is_attribute,
     returned_by,
 )
 from torchquilt.front.blocks.effects import check_python_effects, checked_outputs
 from torchquilt.front.blocks.op import Block, Layout, Modes
-from torchquilt.front.blocks.reads import BLOCK, Reads
+from torchquilt.front.blocks.reads import Reads, instances_in
 from torchquilt.front.blocks.refusal import Refused
 from torchquilt.front.blocks.uses import Uses
 from torchquilt.front.blocks.writes import Writes, writes_of
@@ -32,6 +34,7 @@ from torchquilt.guards.lookups import shadow_guards
 from torchquilt.guards.paths import LOCALS, Path, Values
 from torchquilt.regions.program import results_of
 
+BLOCK: Path = (LOCALS, "{0}['block']")
 NAMES = Names({"L['block']": ""})
 _STATIC = {
     "assume_static_by_default": True,
@@ -48,8 +51,7 @@ class Match(NamedTuple):
     """How a block differs from a traced one, if it does, and the objects that were looked at."""
 
     difference: str | None
-    guarded: Values
-    compared: list[Any]
+    read: list[Any]
 
 
 @dataclass(eq=False)
@@ -72,25 +74,38 @@ class TracedBlock:
     def match(self, module: torch.nn.Module) -> Match:
         """Whether ``module`` would trace alike."""
         values = Values({LOCALS: {"block": module}, "objects": self.objects})
-        compared: list[Any] = []
-        if failure := first_failure(self.guards, values):
-            difference = f"{NAMES(failure.what)} is {failure.got}, not {failure.expected}"
-            if failure.expected.startswith("it to "):
-                difference = f"{NAMES(failure.what)} was expected {failure.expected[3:]}"
-            return Match(difference, values, compared)
-        return Match(self.reads.difference(module, compared), values, compared)
+        read: list[Any] = []
+        difference = difference_in(self.guards, values, NAMES) or self.reads.difference(
+            module, read
+        )
+        return Match(difference, [*read, *values.values()])
 
     def guards_at(self, place: Path) -> list[Guard]:
         """The guards, for the block at ``place`` in the outer frame."""
+        return moved_guards(self.guards, BLOCK, place)
 
-        def moved(path: Path) -> Path:
-            return place + path[2:] if path[0] == LOCALS else path
 
-        return [
-            Guard(moved(path), kind, moved(expected) if kind == "same" else expected)
-            for path, kind, expected in self.guards
-            if path[0] == LOCALS or (kind == "same" and expected[0] == LOCALS)
-        ]
+def difference_in(guards: Sequence[Guard], values: Values, names: Names) -> str | None:
+    """The first of ``guards`` that fails, in words."""
+    if not (failure := first_failure(guards, values)):
+        return None
+    if failure.expected.startswith("it to "):
+        return f"{names(failure.what)} was expected {failure.expected.removeprefix('it ')}"
+    return f"{names(failure.what)} is {failure.got}, not {failure.expected}"
+
+
+def moved_path(path: Path, old: Path, new: Path) -> Path:
+    """``path``, by way of ``new`` if it goes by way of ``old``."""
+    return new + path[len(old) :] if path[: len(old)] == old else path
+
+
+def moved_guards(guards: Iterable[Guard], old: Path, new: Path) -> list[Guard]:
+    """Those of ``guards`` that are about the block at ``old``, for the one at ``new``."""
+    return [
+        Guard(moved_path(path, old, new), kind, moved_path(also, old, new) if also else expected)
+        for path, kind, expected in guards
+        if old in (path[: len(old)], (also := expected if kind == "same" else ())[: len(old)])
+    ]
 
 
 def trace_block(module: torch.nn.Module, arguments: Arguments) -> TracedBlock:
@@ -113,7 +128,11 @@ def trace_block(module: torch.nn.Module, arguments: Arguments) -> TracedBlock:
     ]
     outputs = checked_outputs(graph_module)
     block = Block(graph_module, list(map(Layout.of, inputs)), outputs, Modes.now())
-    reads = Reads(module, uses, found.instances, extraction, graph_module)
+    graphs = (
+        each.graph for each in graph_module.modules() if isinstance(each, torch.fx.GraphModule)
+    )
+    nodes = [node for graph in graphs for node in graph.nodes]
+    reads = Reads(module, BLOCK, uses, found.instances, extraction, nodes)
     NAMES.label(graph_module, inputs)
     # With no side effects and a stand-in for the graph, the bytecode only builds the result.
     build = types.FunctionType(traced.bytecode, space)
@@ -138,12 +157,11 @@ def _run(call: Call, uses: Uses) -> tuple[Any, _Found]:
 
     def keep(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-        writes, kind = writes_of(output), dynamo.variables.UserDefinedObjectVariable
-        tracked: list[Any] = list(output.side_effects.id_to_variable.values())
-        instances = [each.value for each in tracked if issubclass(type(each), kind)]
+        writes, instances = writes_of(output), instances_in(output)
         try:
             check_python_effects(output, writes, uses)
-            found.append(_Found(graph_module, inputs, writes, check_questions(uses), instances))
+            missed = check_questions(uses, is_argument, is_attribute)
+            found.append(_Found(graph_module, inputs, writes, missed, instances))
         except Refused as refusal:  # Dynamo would report it as a failure of its backend
             found.append(refusal)
         count = len(results_of(graph_module.graph))
@@ -161,14 +179,19 @@ def _run(call: Call, uses: Uses) -> tuple[Any, _Found]:
     return traced, found[-1]
 
 
-def moved_source(source: Any, block: Any) -> Any:
-    """``source``, which starts at the traced block, starting at the source ``block`` instead."""
-    if isinstance(source, dynamo.source.LocalSource):
-        return block
-    fields = {"base": moved_source(source.base, block)}
+def moved_source(source: Any, old: str, new: Any) -> Any:
+    """``source``, which goes by way of the source named ``old``, by way of ``new`` instead."""
+    if source.name == old:
+        return new
+    fields = {"base": moved_source(source.base, old, new)}
     if isinstance(getattr(source, "index", None), dynamo.source.Source):
-        fields["index"] = moved_source(source.index, block)
+        fields["index"] = moved_source(source.index, old, new)
     return dataclasses.replace(source, **fields)
+
+
+def build(tx: Any, value: Any, source: Any) -> Any:
+    """Dynamo's variable for ``value``."""
+    return dynamo.variables.VariableTracker.build(tx, value, source).realize()
 
 
 def _guards_of(extraction: Extraction, writes: Writes) -> list[Guard]:
@@ -180,12 +203,12 @@ def _guards_of(extraction: Extraction, writes: Writes) -> list[Guard]:
     if foreign:
         raise Refused(f"it depends on {NAMES(foreign[0].name)}, which cannot be compared")
 
-    def is_argument(path: Path) -> bool:
+    def is_given(path: Path) -> bool:
         return path[0] == LOCALS and path[:2] != BLOCK
 
-    if any(g.kind == "same" and is_argument(g.path) != is_argument(g.expected) for g in guards):
+    if any(g.kind == "same" and is_given(g.path) != is_given(g.expected) for g in guards):
         raise Refused("one of its arguments is also one of its attributes")
-    return in_order(guard for guard in guards if not is_argument(guard.path))
+    return in_order(guard for guard in guards if not is_given(guard.path))
 
 
 def _weight(extraction: Extraction, source: Any, value: Any) -> tuple[Path, Any]:

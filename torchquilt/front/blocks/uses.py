@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torchquilt._compat import dynamo
 
 #: Instructions that only move values about. What any other one takes is read in full.
-_MOVES = (
+MOVES = (
     *("LOAD_", "STORE_FAST", "STORE_DEREF", "RETURN_", "POP_TOP", "COPY", "SWAP", "PUSH_NULL"),
     *("PRECALL", "KW_NAMES", "BUILD_TUPLE", "BUILD_LIST", "JUMP", "RESUME", "NOP", "EXTENDED_ARG"),
 )
@@ -49,7 +49,10 @@ class Uses:
     #: The code that was traced, and the cells of closures that it read.
     codes: set[types.CodeType] = field(default_factory=set)
     cells: set[str] = field(default_factory=set)
-    _steps: int = 0
+    #: How many instructions were followed.
+    steps: int = 0
+    #: While it is set, what Dynamo traces is not the block's own code.
+    paused: bool = False
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
@@ -58,35 +61,37 @@ class Uses:
         take_step, make_call = base.step, base.call_function
         guard_alias = dynamo.builder.make_dupe_guard
 
-        def step(tx: Any) -> Any:
-            if tx.instruction_pointer is None:
-                return take_step(tx)
-            self._steps += 1
-            self.codes.add(tx.f_code)
-            instruction, question = tx.instructions[tx.instruction_pointer], len(self.asked)
-            self._instruction(tx, instruction)
-            goes_on = take_step(tx)
-            if instruction.opname == "LOAD_ATTR" and tx.instruction_pointer and tx.stack:
-                self.answers[question] = tx.stack[-1]
-            return goes_on
-
-        def call_function(tx: Any, function: Any, args: Any, kwargs: Any) -> None:
-            given, steps = [*args, *kwargs.values()], self._steps
-            try:
-                make_call(tx, function, args, kwargs)
-            finally:
-                self._call(tx, function.unwrap(), given, traced=self._steps > steps)
-
         def make_dupe_guard(source: Any, earlier: Any) -> Any:
-            self.aliases.append((source, earlier))
+            self.aliases += [(source, earlier)] * (not self.paused)
             return guard_alias(source, earlier)
 
         with (
             dynamo.replaced(dynamo.builder, "make_dupe_guard", make_dupe_guard),
-            dynamo.replaced(base, "step", step),
-            dynamo.replaced(base, "call_function", call_function),
+            dynamo.replaced(base, "step", lambda tx: self.step(tx, take_step)),
+            dynamo.replaced(base, "call_function", lambda tx, *c: self.call(tx, make_call, *c)),
         ):
             yield
+
+    def step(self, tx: Any, take_step: Callable[[Any], Any]) -> Any:
+        """Take one instruction."""
+        if tx.instruction_pointer is None:
+            return take_step(tx)
+        self.steps += 1
+        self.codes.add(tx.f_code)
+        instruction, question = tx.instructions[tx.instruction_pointer], len(self.asked)
+        self._instruction(tx, instruction)
+        goes_on = take_step(tx)
+        if instruction.opname == "LOAD_ATTR" and tx.instruction_pointer and tx.stack:
+            self.answers[question] = tx.stack[-1]
+        return goes_on
+
+    def call(self, tx: Any, make_call: Any, function: Any, args: Any, kwargs: Any) -> None:
+        """Make one call."""
+        given, steps = [*args, *kwargs.values()], self.steps
+        try:
+            make_call(tx, function, args, kwargs)
+        finally:
+            self._call(tx, function.unwrap(), given, traced=self.steps > steps)
 
     def _instruction(self, tx: Any, instruction: Any) -> None:
         name, top = instruction.opname, tx.stack[-2:]
@@ -108,14 +113,14 @@ class Uses:
             self._look_up(tx, top[1], top[0], search=True)
         elif name in ("COMPARE_OP", "BINARY_OP"):
             if not all(map(is_tensor, top)):
-                self.opened += (inside := _within(top))
+                self.opened += (inside := within(top))
                 formats = name == "BINARY_OP" and _is_constant(top[0])
                 if formats or (name == "COMPARE_OP" and not any(map(_is_constant, top))):
                     self.exposed += inside * _is_users(tx)
         elif name in ("BUILD_SET", "SET_ADD", "BUILD_MAP", "MAP_ADD", "STORE_SUBSCR"):
             self.opened += tx.stack
-            self.hashed += _within(_keys(name, instruction.argval, tx.stack)) * _is_users(tx)
-        elif name != "CALL" and not name.startswith(_MOVES):
+            self.hashed += within(_keys(name, instruction.argval, tx.stack)) * _is_users(tx)
+        elif name != "CALL" and not name.startswith(MOVES):
             self.opened += tx.stack[-3:]
 
     def _look_up(self, tx: Any, container: Any, key: Any, search: bool = False) -> None:
@@ -123,9 +128,9 @@ class Uses:
         if _is_constant(key) and (is_dict or not search):
             self.indexed.append((container, key.realize().as_python_constant()))
             return
-        self.opened += _within([container, key])
+        self.opened += within([container, key])
         if not is_tensor(container) and not _is_constant(key) and _is_users(tx):
-            self.hashed += _within([key] if is_dict or not search else [key, container])
+            self.hashed += within([key] if is_dict or not search else [key, container])
 
     def _call(self, tx: Any, function: Any, given: list[Any], traced: bool) -> None:
         kinds = dynamo.variables
@@ -148,7 +153,7 @@ class Uses:
         elif method == "get" and given and isinstance(owner, kinds.ConstDictVariable):
             self._look_up(tx, owner, given[0])
         else:
-            inside = _within([function, *given])
+            inside = within([function, *given])
             self.opened += inside
             # It may be ``operator.attrgetter`` or the like.
             texts = (each.value for each in inside if type(each) is kinds.ConstantVariable)
@@ -187,7 +192,7 @@ def _is_constant(variable: Any) -> bool:
     return type(variable) is dynamo.variables.ConstantVariable
 
 
-def _within(variables: list[Any]) -> list[Any]:
+def within(variables: list[Any]) -> list[Any]:
     """``variables``, and those that they hold. None is made to look at its value."""
     found = [each for each in variables if is_tensor(each)]
     others = [each for each in variables if not is_tensor(each)]

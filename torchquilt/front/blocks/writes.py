@@ -4,6 +4,7 @@ import types
 from typing import Any, NamedTuple
 
 from torchquilt._compat import dynamo
+from torchquilt.front.blocks.refusal import Refused
 from torchquilt.guards.guard import equal
 
 CONSTANTS = (types.NoneType, bool, int, float, str)
@@ -34,6 +35,14 @@ def writes_of(output: Any) -> Writes:
             else:
                 writes.changed[key] = variable
     return writes
+
+
+def check_unchanged(changed: dict[int, Any], read: list[Any]) -> None:
+    """A block is matched against real objects, which lack the writes that are ``changed``."""
+    kinds, keys = dynamo.variables, set(map(id, read)) if changed else set()
+    for key, variable in changed.items():
+        if key in keys or isinstance(variable, kinds.NewGlobalVariable | kinds.CellVariable):
+            raise Refused("it may read an attribute or a global that the model has just set")
 
 
 def _is_as_it_was(owner: Any, name: str, stored: Any) -> bool:

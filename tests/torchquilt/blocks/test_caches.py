@@ -1,0 +1,79 @@
+"""A library model's layer is traced once, with its key-value cache and its dynamic sizes."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torchquilt as tq
+from tests.models import gpt2, llama
+from tests.torchquilt.blocks.test_blocks import notes
+
+
+def generates_as_eager_does(fast, model, length, **options):
+    tokens = torch.randint(3, 128, (2, length))
+    options |= {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    got, expected = (
+        each.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
+        for each in (fast, model)
+    )
+    assert_close(got.logits, expected.logits)
+
+
+@pytest.mark.parametrize(("make", "cache"), [(llama, None), (gpt2, "static")])
+def test_each_trace_of_generate_takes_one_layer_and_all_layers_share_their_code(make, cache):
+    model = make(3)[0].eval()
+    fast = tq.compile(model, [tq.ShareRepeats()])
+    generates_as_eager_does(fast, model, 5, cache_implementation=cache)
+    assert not notes(fast, "block refused")
+    assert ["once for 3 calls" in each for each in notes(fast, "block")] == [
+        True
+    ] * fast.stats.traces
+    layers = [region for region in fast.regions.values() if "block" in region.data]
+    assert len(layers) == 3 * len({region.fingerprint for region in layers})
+
+
+class Layer(nn.Module):
+    """It keeps its cache in a buffer, as hand-written decoders do."""
+
+    def __init__(self):
+        super().__init__()
+        self.qk = nn.Linear(4, 8)
+        self.register_buffer("keys", torch.zeros(8, 4))
+
+    def forward(self, x, positions):
+        q, k = self.qk(x).split(4, dim=-1)
+        self.keys[positions] = k
+        return x + (q @ self.keys.T).softmax(-1) @ self.keys
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(3))
+
+    def forward(self, x, positions):
+        for layer in self.layers:
+            x = layer(x, positions)
+        return x
+
+
+@torch.no_grad()
+def test_a_cache_in_a_buffer_is_written_as_in_eager_and_survives_saving():
+    model, twin, file = Decoder(), Decoder(), io.BytesIO()
+    twin.load_state_dict(model.state_dict())
+    fast = tq.compile(model, [tq.ShareRepeats(), tq.CUDAGraphRunner()])
+
+    def call(each, length):
+        given = torch.randn(length, 4), torch.randperm(8)[:length]
+        assert_close((each(*given), each.state_dict()), (twin(*given), twin.state_dict()))
+
+    for length in (2, 2, 2, 3, 4, 4, 4):
+        call(fast, length)
+    assert len(notes(fast, "block")) == fast.stats.traces == 2
+    assert fast.stats.replays > 0
+    fast.save(file)
+    call(tq.load(file.getvalue()), 5)
