@@ -13,6 +13,7 @@ from torchquilt.errors import QuiltError
 from torchquilt.regions.canonical import canonical, digest
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Scope, log
+from torchquilt.regions.symbols import depends_on_data
 from torchquilt.transforms.inductor.cache import DiskCache, own_code
 from torchquilt.transforms.inductor.code import (
     CompiledRegion,
@@ -24,6 +25,7 @@ from torchquilt.transforms.inductor.general import InductorCallable
 from torchquilt.transforms.inductor.gpu import GpuCode, gpu_inputs, gpu_kinds
 from torchquilt.transforms.inductor.layouts import layouts_of
 from torchquilt.transforms.inductor.lower import lower
+from torchquilt.transforms.inductor.sizes import Assumptions, sizes_of
 from torchquilt.transforms.inductor.source import split
 from torchquilt.transforms.inductor.surroundings import Surroundings
 from torchquilt.transforms.inductor.toolchain import Toolchain
@@ -36,6 +38,7 @@ _GENERAL = ("cpp_wrapper", "fx_wrapper", "freezing", "max_autotune", "max_autotu
 #: Parts of the names of ops that hold code which a region's structure does not describe.
 _HOLD_CODE = ("triton_kernel_wrapper", "flex_attention")
 _MAX_BUILDS = 8
+_ASSUMED = "assumed"
 
 
 def devices_of(region: Region) -> set[str]:
@@ -57,12 +60,16 @@ class Batch:
         self._disk = DiskCache()
         self._is_portable = context.is_portable
         self._toolchain: Toolchain | None = None
+        #: A dynamic region's code is valid only under these, so they are stored with it.
+        self._assumptions: dict[Region, Assumptions] = {}
         passes = [p for p in scope.state.get("pipeline", ()) if p.stage <= Stage.COMPILE]
         self._context = digest(canonical([context.digest, passes, own_code(), host_features()]))
 
     def run(self, regions: Sequence[Region]) -> Iterator[tuple[Region, Code | Exception, bool]]:
         """Each region, with its code or what went wrong, and whether that came from the disk."""
         waiting = []
+        sized = (r for r in regions if r.is_dynamic and not any(map(depends_on_data, r.nodes)))
+        self._assumptions = {region: Assumptions(region) for region in sized if sizes_of(region)}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_BUILDS), "torchquilt") as pool:
             # The largest first: its build then has the most lowering to hide behind.
             for region in sorted(regions, key=lambda each: -len(each.nodes)):
@@ -91,13 +98,16 @@ class Batch:
         return devices <= {"cpu", "cuda"} and not (torch.version.hip or holds_code or chooses)
 
     def _key(self, region: Region) -> str | None:
-        """None for a dynamic region: its code is valid under guards that only its graph has."""
-        if region.is_dynamic or inductor.config.force_disable_caches or not self._is_portable:
+        """None if its code is not kept."""
+        is_described = not region.is_dynamic or region in self._assumptions
+        if not is_described or inductor.config.force_disable_caches or not self._is_portable:
             return None
         return "\n".join([self._context, *gpu_kinds(_devices(region)).values(), *region.structure])
 
     def _load(self, region: Region) -> CompiledRegion | None:
         data = (key := self._key(region)) and self._disk.get(key)
+        if data and region.is_dynamic and not self._assumptions[region].adopt(data.pop(_ASSUMED)):
+            return None
         try:
             return CompiledRegion.from_data(data) if data else None
         except QuiltError as error:
@@ -127,7 +137,11 @@ class Batch:
             layouts = layouts_of(region.inputs)
             code = CompiledRegion(wrapper, kernels, cpp, library, constants, layouts, features, gpu)
             if key := self._key(region):
-                self._disk.put(key, code.to_data())
+                data = code.to_data()
+                if assumptions := self._assumptions.get(region):
+                    assumptions.settle()
+                    data[_ASSUMED] = assumptions.to_text()
+                self._disk.put(key, data)
             return code
 
         return finish

@@ -3,6 +3,8 @@
 Each layer of a growing key-value cache has a symbol of its own for one and the same length.
 """
 
+import base64
+import pickle
 import re
 from typing import Any
 
@@ -45,8 +47,20 @@ class Assumptions:
 
     def impose_on(self, sizes: tuple[Any, ...]) -> bool:
         """Whether they hold of an equal region's ``sizes`` too. The graph is guarded on that."""
-        renamed = dict(zip(self._sizes, sizes, strict=True))
-        return all(self._shape_env.evaluate_expr(each.xreplace(renamed)) for each in self._known)
+        return self._imposed(self._known, self._sizes, sizes)
+
+    def to_text(self) -> str:
+        """The settled assumptions, for the disk cache."""
+        return base64.b64encode(pickle.dumps((self._known, self._sizes))).decode()
+
+    def adopt(self, text: str) -> bool:
+        """Whether those of an equal region, in another graph or process, hold of this one too."""
+        known, sizes = pickle.loads(base64.b64decode(text))
+        return self._imposed(known, sizes, self._sizes)
+
+    def _imposed(self, known: list[Any], own: tuple[Any, ...], sizes: tuple[Any, ...]) -> bool:
+        renamed = dict(zip(own, sizes, strict=True))
+        return all(self._shape_env.evaluate_expr(each.xreplace(renamed)) for each in known)
 
 
 def _values(region: Region) -> list[Any]:

@@ -51,6 +51,21 @@ def test_a_deeper_model_reuses_the_blocks_of_a_shallower_one():
         assert [region.compiler for region in fast.regions.values()] == ["Inductor"] * depth
 
 
+def test_a_dynamic_region_is_reused_only_where_its_assumptions_hold():
+    def product(a, b):
+        return a @ b if len(a) > 4 else a @ b  # noqa: RUF034  (the branch bounds the size)
+
+    def compiled_for(*counts):
+        fast = tq.compile(product, [tq.Inductor()], dynamic=True)
+        for rows in counts:
+            a, b = torch.randn(rows, 10), torch.randn(10, 11)
+            assert_close(fast(a, b), a @ b)
+        assert {region.compiler for region in fast.regions.values()} == {"Inductor"}
+        return fast.stats.traces, fast.stats.compiled_regions
+
+    assert [compiled_for(5, 6), compiled_for(7, 9), compiled_for(3)] == [(1, 1), (1, 0), (1, 1)]
+
+
 def test_the_key_covers_options_code_threads_and_torch(monkeypatch):
     assert [compiles(Tag()), compiles(Tag())] == [1, 0]
     assert compiles(Tag(1)) == 1
