@@ -162,6 +162,70 @@ def test_gradients_that_the_caller_keeps_stay_as_they_were(device):
     assert "run.model.head.weight" in names
 
 
+def returning_the_old_gradient(run, x):
+    old = run.model.head.weight.grad
+    clearing_first(run, x)
+    return old
+
+
+def with_an_average(run, x):
+    clearing_last(run, x)
+    with torch.no_grad():
+        run.model.idle.weight.lerp_(run.model.head.weight, 0.1)
+
+
+def with_one_gradient_for_two(run, x):
+    ((run.model.head.bias + run.model.idle.bias) * x[0, :2]).sum().backward()
+    run.model.head.bias.grad.mul_(2)
+
+
+def with_a_shared_gradient_kept(run, x):
+    run.optimizer.zero_grad()
+    ((run.model.head.bias + run.model.idle.bias) * x[0, :2]).sum().backward()
+
+
+def as_an_adversary(run, x):
+    run.optimizer.zero_grad()
+    fake = run.model.body(x)
+    run.model.head(fake.detach()).square().mean().backward()
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+    run.model.head(fake).tanh().mean().backward()
+
+
+def on_its_input(run, x):
+    x = x.clone().requires_grad_()
+    run.loss(x).backward()
+    return x.grad
+
+
+def into_a_buffer(run, x):
+    total = run.model.body[1].running_mean.new_zeros(())
+    total += run.loss(x)
+    total.backward()
+
+
+UNUSUAL = [returning_the_old_gradient, with_an_average, with_one_gradient_for_two]
+UNUSUAL += [with_a_shared_gradient_kept, as_an_adversary, on_its_input, into_a_buffer]
+
+
+@pytest.mark.parametrize("step", UNUSUAL)
+def test_unusual_steps_equal_eager(step):
+    runs = twins(step, OPTIMIZERS["SGD"])
+    assert_in_step(runs, range(4))
+    gradients = [each.grad for each in runs[0].model.parameters() if each.grad is not None]
+    assert len({each.untyped_storage().data_ptr() for each in gradients}) == len(gradients)
+
+
+def test_a_step_takes_changing_batches_and_passes_that_rewrite():
+    passes = [tq.RemoveDuplicates(), tq.FoldConstants(), tq.CUDAGraphRunner()]
+    runs = twins(lambda run, x, rows: clearing_last(run, rows), transforms=passes)
+    for rows in 4, 6, 8, 8, 8:
+        assert_in_step(runs, [rows], torch.randn(rows, 4))
+    assert runs[0].step.stats.traces == 2
+    assert not breaks(runs[0])
+
+
 def test_accumulation_over_calls():
     def step(run, x, updates):
         run.loss(x).backward()
@@ -321,7 +385,15 @@ def test_a_backward_reaches_leaves_and_histories_outside_the_graph():
 
 def test_a_sparse_gradient_stays_sparse():
     table = nn.Embedding(5, 2, sparse=True)
-    tq.compile(lambda ids: table(ids).sum().backward(), [])(torch.tensor([1, 1]))
+    optimizer, before = optim.SGD(table.parameters(), 1.0), table.weight.detach().clone()
+
+    def step(ids):
+        table(ids).sum().backward()
+        optimizer.step()
+        return ids
+
+    tq.compile(step, [])(torch.tensor([1, 1]))
+    assert_close(table.weight[1], before[1] - 2)
     assert table.weight.grad.is_sparse
     assert table.weight.grad.to_dense()[1].tolist() == [2, 2]
 

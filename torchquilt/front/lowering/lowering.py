@@ -21,6 +21,7 @@ from torchquilt.front.lowering.partition import split_joint
 from torchquilt.front.lowering.rerun import Recipe
 from torchquilt.front.lowering.returned import related_outputs
 from torchquilt.front.lowering.saved import ban_recomputing_from_callers_tensors, copy_exposed
+from torchquilt.front.lowering.step_graph import streamline
 from torchquilt.front.lowering.unused import Ports, UnusedOutputs
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Direction, Program, results_of
@@ -189,6 +190,8 @@ class Lowering:
             self.unused = UnusedOutputs.dropped_from(graph_module.graph, self._ports)
         for node in graph_module.graph.find_nodes(op="placeholder"):
             _describe(node, given, direction)
+        if direction == "inf" and self.traced.graph_module.meta.get(HOLDS_STEP):
+            streamline(graph_module.graph)
         tidy(graph_module.graph)
         graph_module.recompile()
         program = Program(f"{self.traced.name}.{direction}", direction, graph_module, scope)

@@ -276,7 +276,7 @@ def _weights(tx: Any, groups: Groups) -> list[Any]:
 def _guard_plain_leaf(tx: Any, leaf: Any) -> None:
     """Autograd would run a hook, or go on into a history that the graph does not have."""
     tensor = leaf.as_proxy().node.meta["grapharg"].example
-    if not tensor.is_leaf:
+    if not (tensor.is_leaf and tensor.requires_grad):
         _beside(tx, "backward()", "its loss comes from tensors that were computed before the graph")
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         _beside(tx, "backward()", "a parameter is a tensor subclass")
