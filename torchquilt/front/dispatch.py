@@ -16,6 +16,7 @@ from torchquilt.front.signatures import Signatures
 from torchquilt.front.tracer import FrameHook, Tracer
 from torchquilt.front.tracing.frame import Call, Frame
 from torchquilt.guards.check import first_accepting, is_untraceable
+from torchquilt.guards.libraries import growing_dims
 from torchquilt.guards.paths import MODEL, Locals
 from torchquilt.regions.scope import Trace
 
@@ -166,16 +167,16 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def _marked_dynamic(self, local: Locals) -> Iterator[None]:
-        """Mark the dimensions that passes want dynamic, and leave the tensors as they were."""
+        """Mark the dimensions that are dynamic at once, and leave the tensors as they were."""
         by_position = zip(parameter_names(local[MODEL]), local["args"], strict=False)
         given = {**dict(by_position), **local["kwargs"]}
         before: list[tuple[torch.Tensor, dict[str, Any]]] = []
-        for name, dims in self.tracer.backend.pipeline.dynamic_dims().items():
-            if isinstance(tensor := given.get(name), torch.Tensor):
+        asked = self.tracer.backend.pipeline.dynamic_dims().items()
+        marks = [(given.get(name), dim) for name, dims in asked for dim in dims]
+        for tensor, dim in [*marks, *(growing_dims(given) if self.tracer.dynamic is None else ())]:
+            if isinstance(tensor, torch.Tensor) and -tensor.ndim <= dim < tensor.ndim:
                 before.append((tensor, dict(vars(tensor))))
-                for dim in dims:
-                    if -tensor.ndim <= dim < tensor.ndim:
-                        dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+                dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
         try:
             yield
         finally:

@@ -28,6 +28,9 @@ def test_each_trace_of_generate_takes_one_layer_and_all_layers_share_their_code(
     model = make(3)[0].eval()
     fast = tq.compile(model, [tq.ShareRepeats()])
     generates_as_eager_does(fast, model, 5, cache_implementation=cache)
+    if cache is None:
+        generates_as_eager_does(fast, model, 8)
+    assert fast.stats.traces == 2
     assert not notes(fast, "block refused")
     assert ["once for 3 calls" in each for each in notes(fast, "block")] == [
         True
