@@ -236,3 +236,29 @@ def test_a_backward_is_compiled_under_the_compile_lock():
         assert not done.wait(1)
     thread.join()
     torch.testing.assert_close(w.grad, w.detach().cos())
+
+
+#: How three weights are summed, and the length of the last two.
+SUMS = {
+    "views": (lambda a, b, c: a + b.view(4, 4) + c.view(4, 4), 16),
+    "slices": (lambda a, b, c: torch.cat([b, c]).view(4, 4) + a, 8),
+    "a view, and the same tensor": (lambda a, b, c: (b + c).view(4, 4) + a, 16),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_gradients_that_lie_in_one_buffer_accumulate_apart(device, name):
+    summed, n = SUMS[name]
+
+    def loss(x, *weights):
+        return (x @ summed(*weights)).tanh().sum()
+
+    fast = tq.compile(loss, [tq.CUDAGraphRunner()])
+    for _ in range(3):
+        x = torch.randn(3, 4, device=device)
+        weights = [torch.randn(s, device=device, requires_grad=True) for s in [(4, 4), n, n]]
+        for _ in range(2):
+            fast(x, *weights).backward()
+        wanted = torch.autograd.grad(2 * loss(x, *weights), weights)
+        torch.testing.assert_close([weight.grad for weight in weights], wanted)
+    assert fast.stats.replays

@@ -82,7 +82,7 @@ class Aliasing:
                 sharing[dynamo.data_address(inputs[i])].append(i)
         found = []
         for group in sharing.values():
-            spans = {i: _span(inputs[i]) for i in group} if len(group) > 1 else {}
+            spans = {i: span_of(inputs[i]) for i in group} if len(group) > 1 else {}
             found += [
                 (a, b, spans[b][0] - spans[a][0])
                 for a in spans
@@ -93,7 +93,8 @@ class Aliasing:
         return sorted(found)
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where in its storage a tensor starts and ends, in bytes."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset()) * tensor.element_size()
     return start, start + (last + 1) * tensor.element_size()

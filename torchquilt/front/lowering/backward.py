@@ -10,6 +10,7 @@ import torch
 
 from torchquilt._compat import autograd, engine
 from torchquilt._compat.fields import boxed, is_zero_tensor
+from torchquilt.front.lowering.overlaps import kept_apart
 from torchquilt.front.lowering.rerun import ForwardCall, Recipe, gradients_of
 from torchquilt.front.lowering.returned import Outputs, Returned
 from torchquilt.front.lowering.unused import UnusedOutputs
@@ -129,7 +130,7 @@ class Backward:
     def _choose(self, used: Sequence[bool]) -> Choice:
         compiled, unused = self._prepare()
         flags, dropped = unused.flag_values(used), unused.without_gradient(used)
-        return Choice(compiled, flags, dropped, unused.left_after(used))
+        return Choice(kept_apart(compiled), flags, dropped, unused.left_after(used))
 
     def _before(self, given: Gradients) -> None:
         """Only here can a missing gradient be told from zeros."""
