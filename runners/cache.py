@@ -88,6 +88,8 @@ class Cache:
         self.lent: set[int] = set()
         #: Whether an uncaptured run has left memory in the device allocator's cache.
         self.has_run_outside = False
+        #: Where it has captures. Other models' threads read this without the lock.
+        self.devices: frozenset[torch.device] = frozenset()
         self._may_borrow = True
         self._ceilings: dict[torch.device, float] = {}
         self._makers = drivers
@@ -187,6 +189,7 @@ class Cache:
     def add(self, slot: Slot) -> None:
         """File ``slot``. Of those with one key, the ones that copy least are tried first."""
         self.slots.append(slot)
+        self.devices |= {slot.capture.pool.device}
         peers = [*slot.slots_by_key.get(slot.key, ()), slot]
         slot.slots_by_key[slot.key] = sorted(peers, key=lambda peer: peer.capture.copied_bytes)
         self.lent.update(slot.lent_storages())
@@ -209,6 +212,8 @@ class Cache:
             slot.capture.release()
         for pool in pools:
             self._share_out(pool)
+        for pool in pools.difference(slot.capture.pool for slot in self.slots):
+            pool.close()
         self.drop_empty_pools()
 
     def retire(self, pool: Pool, why: str) -> None:
@@ -229,6 +234,7 @@ class Cache:
     def drop_empty_pools(self) -> None:
         """A pool lives for as long as a capture uses it."""
         used = {slot.capture.pool for slot in self.slots}
+        self.devices = frozenset(pool.device for pool in used)
         self._pools = {place: pool for place, pool in self._pools.items() if pool in used}
 
     def clear(self) -> None:
@@ -247,6 +253,11 @@ class Cache:
 
 def _last_use(slot: Slot) -> int:
     return slot.used
+
+
+def caches_on(device: torch.device) -> list[Cache]:
+    """The caches, of all models, that have a capture on ``device``."""
+    return [cache for cache in list(_CACHES) if device in cache.devices]
 
 
 def _renew_after_fork() -> None:

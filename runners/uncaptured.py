@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchquilt.regions.link import consumer
 from torchquilt.runners.buffers.outputs import Storages, by_storage, storages_of
+from torchquilt.runners.cache import caches_on
 from torchquilt.runners.capture import as_traced
 from torchquilt.runners.check import random_state
 from torchquilt.runners.policy.admission import Sighting
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 #: A run that lacks memory is tried again only if it writes to no more than this many bytes.
 _MOST_UNDONE = 1 << 24
+#: The seconds to wait for a model whose memory is needed. Its thread may be waiting for this one.
+_PATIENCE = 10
 
 
 class Uncaptured(NamedTuple):
@@ -94,9 +97,9 @@ def _within_memory(
     work: Callable[[], Sequence[Any]],
     sighting: Sighting,
 ) -> Sequence[Any]:
-    """Run ``work``. If it lacks memory that the model's captures hold, it gets that memory."""
-    cache, device = replayer.model.cache, replayer.plan.device
-    if not cache.slots or device.type == "cpu":
+    """Run ``work``. If it lacks memory that any model's captures hold, it gets that memory."""
+    device = replayer.plan.device
+    if device.type == "cpu" or not caches_on(device):
         return work()
     undo = _undoer(replayer, args)
     # Work that cannot be run twice needs room beforehand. Its inputs' size is the estimate.
@@ -115,8 +118,13 @@ def _within_memory(
 
 def _make_room(replayer: RegionReplayer, sighting: Sighting) -> None:
     sighting.overflowed = True
-    with replayer.model.cache.lock:
-        replayer.model.cache.note_shortage(replayer.plan.device)
+    for cache in caches_on(replayer.plan.device):
+        if cache.lock.acquire(timeout=_PATIENCE):
+            try:
+                if not cache.busy:  # else this call comes from inside one of its replays
+                    cache.note_shortage(replayer.plan.device)
+            finally:
+                cache.lock.release()
 
 
 def _bytes(values: Sequence[Any]) -> int:

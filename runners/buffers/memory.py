@@ -1,11 +1,11 @@
 """What a device can do with the memory that its recordings share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from torchquilt._compat import capture as private
 from torchquilt._compat.fields import identity_of
@@ -47,8 +47,11 @@ class PoolMemory:
         """Let later recordings use ``block``'s memory too. Returns whether they may."""
         return False
 
-    def lendable(self, block: UntypedStorage) -> Lendable | None:
-        """``block``, ready to be lent; None if it must be copied instead."""
+    def close(self) -> None:
+        """Nothing will run here again, so a block that is still in use need keep only itself."""
+
+    def lendable(self, block: UntypedStorage, tensors: Collection[Tensor]) -> Lendable | None:
+        """``block``, in which ``tensors`` lie, ready to be lent; None if it must be copied."""
         return Lendable(block[0 : block.nbytes()], block)
 
     def probes(self, front: UntypedStorage, is_result: bool) -> list[Callable[[], object]]:

@@ -72,7 +72,7 @@ class Outputs:
             may_leave = may_leave and (memory.lends_results or not is_result)
             if ways == {OutputMode.VIEW} and not any(i in copied for i in outputs):
                 self._viewed.update((i, alias(tensor)) for i, tensor in outputs.items())
-            elif may_leave and (lendable := memory.lendable(block)):
+            elif may_leave and (lendable := memory.lendable(block, outputs.values())):
                 lent.setdefault(is_result, []).append((lendable, outputs))
             else:
                 self.blocks.append(block)

@@ -58,6 +58,11 @@ class Pool:
             loan.note_idle()
         self._pinned += loans
 
+    def close(self) -> None:
+        """Its last capture is gone. What is still on loan lives on until it is dropped."""
+        self.loans, self._pinned = Ledger(self.driver, self.device), []
+        self.memory.close()
+
     def borrow(
         self,
         work: Callable[[], Sequence[Any]],

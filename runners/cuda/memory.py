@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,26 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchquilt._compat import capture as private
-from torchquilt._compat.fields import identity_of
+from torchquilt._compat.fields import identity_of, viewed_of
 from torchquilt.runners.buffers.memory import Lendable, PoolMemory
 from torchquilt.runners.cuda.graphs import Graphs, fit_for_a_pool
-from torchquilt.runners.cuda.streams import READERS, RecordStreamListener, on_side_stream
+from torchquilt.runners.cuda.streams import (
+    READERS,
+    RecordStreamListener,
+    on_side_stream,
+    side_stream,
+)
+from torchquilt.runners.driver import RECORDING
 
 #: A smaller pool is not worth the bookkeeping of running uncaptured work in it.
 _WORTH_BORROWING = 1 << 25
 #: By default captures take at most this part of the memory that the program has never needed,
 #: but may always take this part of the device.
 _OF_SPARE, _OF_DEVICE = 0.75, 0.01
+#: The largest request that the allocator serves from its small segments.
+_SMALL = 1 << 20
+#: The attribute of an unpinned storage that holds what keeps its memory, as it owns none.
+_KEEPER = "torchquilt_keeper"
 
 
 class CudaPool(PoolMemory):
@@ -39,6 +49,7 @@ class CudaPool(PoolMemory):
         self._anchor.capture_nothing()
         self._listener = RecordStreamListener.shared()
         self._segments: list[dict[str, Any]] | None = None
+        self._unpinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         _POOLS.add(self)
 
     def note_change(self) -> None:
@@ -79,11 +90,37 @@ class CudaPool(PoolMemory):
     def unpin(self, block: UntypedStorage) -> bool:
         if self._owns(block):
             private.free_and_remove_deleter(identity_of(block))
-            vars(block)["torchquilt_pool"] = self  # it owns nothing now, and this keeps its memory
+            setattr(block, _KEEPER, self)
+            self._unpinned.add(block)
         return True
 
-    def lendable(self, block: UntypedStorage) -> Lendable | None:
-        if not self._owns(block):
+    def close(self) -> None:
+        if not (blocks := list(self._unpinned)):
+            return
+        free = self._take_all()
+        for block in blocks:
+            under = [each for each in free if _common_bytes(each, block) > 0]
+            if sum(_common_bytes(each, block) for each in under) == block.nbytes():
+                setattr(block, _KEEPER, under)
+
+    def _take_all(self) -> list[UntypedStorage]:
+        """Allocate what is free here. The allocator picks the best fit, so each size fills one."""
+        self.note_change()
+        sizes = []
+        for segment in self._snapshot():
+            for size in (b["size"] for b in segment["blocks"] if b["state"] == "inactive"):
+                piece = _SMALL if segment["segment_type"] == "small" else size
+                sizes += [min(piece, size - start) for start in range(0, size, piece)]
+        with RECORDING, torch.cuda.stream(side_stream(self.device)), self._allocating():
+            try:
+                return super().take(sorted(sizes, reverse=True))
+            except torch.OutOfMemoryError:  # it has been set to round sizes up
+                return []
+
+    def lendable(self, block: UntypedStorage, tensors: Collection[Tensor]) -> Lendable | None:
+        # Any other user, such as an op's garbage, would hide a borrower by leaving later.
+        known = {id(each) for t in tensors for each in (t, viewed_of(t)) if each is not None}
+        if not self._owns(block) or private.storage_use_count(identity_of(block)) > 1 + len(known):
             return None
         vars(block)["_share_cuda_"] = partial(_share, weakref.ref(block))
         return Lendable(block, block)
@@ -111,6 +148,12 @@ class CudaPool(PoolMemory):
         self.note_change()
         blocks = (block for segment in self._snapshot() for block in segment["blocks"])
         return {block["address"] for block in blocks if block["state"] == "active_allocated"}
+
+
+def _common_bytes(first: UntypedStorage, second: UntypedStorage) -> int:
+    """The size of their overlap, which is not positive if they have none."""
+    end = min(each.data_ptr() + each.nbytes() for each in (first, second))
+    return end - max(first.data_ptr(), second.data_ptr())
 
 
 def _share(block: weakref.ref[UntypedStorage]) -> Any:

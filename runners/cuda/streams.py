@@ -18,7 +18,7 @@ READERS = "torchquilt_readers"
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for the process: the allocator reuses a pool's memory only within a stream."""
     return torch.cuda.Stream(device)
 
@@ -28,7 +28,7 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
     """Move to the side stream, in order with the caller's stream."""
     # Without the lock, one thread's work would be recorded into another's capture.
     with RECORDING, torch.cuda.device(device):
-        caller, side = torch.cuda.current_stream(device), _side_stream(device)
+        caller, side = torch.cuda.current_stream(device), side_stream(device)
         side.wait_stream(caller)
         try:
             with torch.cuda.stream(side):

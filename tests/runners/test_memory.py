@@ -11,6 +11,7 @@ import torchquilt as tq
 from tests import simulated_gpu
 from tests.runners.twins import Twins, gradients, mlp, run
 from torchquilt.regions import region
+from torchquilt.runners.collector import collector_paused
 
 GIB = 2**30
 
@@ -51,14 +52,15 @@ def test_shapes_share_their_memory(device, training):
     assert totals[-1] <= 1.25 * totals[0]
 
 
+def in_pools():
+    gc.collect()
+    torch.cuda.empty_cache()
+    segments = torch.cuda.memory_snapshot()
+    return sum(s["total_size"] for s in segments if tuple(s["segment_pool_id"]) != (0, 0))
+
+
 @pytest.mark.cuda
 def test_the_captures_bytes_add_up_to_the_allocators():
-    def in_pools():
-        gc.collect()
-        torch.cuda.empty_cache()
-        segments = torch.cuda.memory_snapshot()
-        return sum(s["total_size"] for s in segments if tuple(s["segment_pool_id"]) != (0, 0))
-
     before, runner = in_pools(), tq.CUDAGraphRunner(max_captures=5)
     fast = tq.compile(stack(256, "cuda"), [runner], dynamic=True)
     for rows in (100, 3000, 50, 9000):
@@ -270,3 +272,66 @@ def test_a_new_weight_at_a_freed_weights_address_is_read():
     model.weight = nn.Parameter(at_block().fill_(2.0))
     assert_close(fast(x), model(x))
     assert (fast.stats.captures, fast.stats.replays) == (1, 3)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("second", ["another model", "the same model, with gradients in use"])
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+def test_a_later_and_larger_call_gets_the_captures_memory(second):
+    def loop(first, other):
+        for rows in (*(2**16, 2**16 - 64) * 3, 2**16):
+            first.zero_grad()
+            first(torch.empty(rows, 1024, device="cuda")).sum().backward()
+        with torch.no_grad():
+            (other if second == "another model" else first)(torch.empty(2**20, 1024, device="cuda"))
+        first.zero_grad()
+
+    with simulated_gpu.without_values():
+        models = stack(1024, "cuda", 8), stack(1024, "cuda", 2)
+        fast = [tq.compile(model, [tq.CUDAGraphRunner()], dynamic=True) for model in models]
+        peak(lambda: loop(*models))
+        with simulated_gpu.memory_limit(torch.cuda.max_memory_allocated() + GIB):
+            peak(lambda: loop(*fast))
+    assert fast[0].stats.replays >= 8
+
+
+@pytest.mark.cuda
+def test_gradients_that_outlive_their_captures_keep_only_their_own_memory():
+    twins = Twins(stack(16, "cuda", 2), dynamic=True)
+    before = in_pools()
+    for rows in (*(90_000, 80_000) * 2, 90_000):
+        for model, out in zip(twins.each(), twins.both(torch.rand(rows, 16).cuda()), strict=True):
+            model.zero_grad()
+            out.mean().backward()
+        del out
+    pooled = held(twins.runner)
+    twins.runner.clear()
+    assert 0 < in_pools() - before < pooled / 8
+    others = [torch.ones(2**18, device="cuda") for _ in range(8)]
+    twins.assert_same_gradients()
+    assert twins.stats.replays == 6 and others
+
+
+@torch.library.custom_op("memory_tests::littering", mutates_args=())
+def littering(x: torch.Tensor) -> torch.Tensor:
+    cycle = [x[0]]
+    cycle.append(cycle)
+    return x + 1
+
+
+littering.register_fake(torch.empty_like)
+
+
+@pytest.mark.cuda
+def test_garbage_that_an_op_left_in_a_capture_does_not_hide_a_kept_result():
+    twins = Twins(lambda x: (y := x.sin(), littering(y)))
+    with collector_paused():
+        twins.agree(torch.randn(3, device="cuda"))
+        gc.collect(0)
+        twins.agree(torch.randn(3, device="cuda"))
+        got, wanted = twins.both(torch.randn(3, device="cuda"))
+        got = got[0]
+        gc.collect(0)
+    twins.agree(torch.randn(3, device="cuda"))
+    assert_close(got, wanted[0])
+    assert twins.stats.replays == 3

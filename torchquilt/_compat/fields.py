@@ -35,6 +35,8 @@ STATIC_MARK = "_dynamo_static_input_type"
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 #: The address of the C++ object behind a tensor or a storage, which all its Python objects share.
 identity_of: Callable[[torch.Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")
+#: The tensor that a view keeps alive; None for any other.
+viewed_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 has_symbolic_sizes: Callable[[torch.Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
 #: Whether autograd has stood a flag in for a tensor of zeros, which then has no memory.
 is_zero_tensor: Callable[[torch.Tensor], bool] = methodcaller("_is_zerotensor")
