@@ -90,6 +90,8 @@ class Cache:
         self.has_run_outside = False
         #: Where it has captures. Other models' threads read this without the lock.
         self.devices: frozenset[torch.device] = frozenset()
+        #: What the program is expected to need, though it may not have yet.
+        self.foreseen_bytes = 0
         self._may_borrow = True
         self._ceilings: dict[torch.device, float] = {}
         self._makers = drivers
@@ -151,7 +153,8 @@ class Cache:
 
     def limit(self, device: torch.device) -> float:
         """The most that they may hold."""
-        limit = self.max_bytes or self.driver(device).spare_memory(device, self.held(device))
+        driver, held = self.driver(device), self.held(device)
+        limit = self.max_bytes or driver.spare_memory(device, held, self.foreseen_bytes)
         return min(limit, self._ceilings.get(device, limit))
 
     @property

@@ -64,8 +64,11 @@ class GraphDriver(ABC):
         """Memory that recordings can share for their intermediates, if they never run at once."""
         return None
 
-    def spare_memory(self, device: torch.device, held: int) -> float:
-        """The default of ``max_bytes``, for a model whose captures hold ``held`` bytes now."""
+    def spare_memory(self, device: torch.device, held: int, foreseen: int) -> float:
+        """The default of ``max_bytes``, for a model whose captures hold ``held`` bytes now.
+
+        The program may come to need ``foreseen`` bytes, even if it has not yet.
+        """
         return float("inf")
 
     def free_memory(self, device: torch.device) -> float:

@@ -28,6 +28,8 @@ from torchquilt.runners.replay import RegionReplayer
 
 _MOVING = "it keeps moving to new addresses, so it is copied"
 _NOT_LENT = "no capture held it on this call, so it is copied"
+#: How many tensors of each weight's size Adam's step has: it, a gradient, two moments and a root.
+_IN_A_STEP = 5
 
 
 class Runner(Protocol):
@@ -186,8 +188,10 @@ class ModelCaptures(Observer):
         """
         caller.recorder.lending.look()
         if not (caller.plan.is_backward or self.gradients_outlive_forward):
-            lendings = (each.recorder.lending for each in self._backwards)
-            self.gradients_outlive_forward = any(each.holds_gradients() for each in lendings)
+            gradients = sum(each.recorder.lending.held_bytes() for each in self._backwards)
+            self.gradients_outlive_forward = gradients > 0
+            # If they accumulate, the optimizer has yet to take its first step.
+            self.cache.foreseen_bytes = max(self.cache.foreseen_bytes, _IN_A_STEP * gradients)
         for slot in (slot for slot in blocked if slot in self.cache.slots):
             pool = slot.capture.pool
             kept = [loan for loan in pool.loans.still_out(slot.capture.spared) if loan.is_result]

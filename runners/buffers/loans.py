@@ -48,6 +48,11 @@ class PlainLoan(Loan):
     def held(self) -> list[int]:
         return [i for i, storage in self._storages.items() if storage() is not None]
 
+    def held_bytes(self) -> int:
+        """The memory of the outputs that have not come back."""
+        storages = {storage() for storage in self._storages.values()}
+        return sum(storage.nbytes() for storage in storages if storage is not None)
+
 
 class ReplayLoan(Loan):
     """Outputs that each replay of one capture lends."""

@@ -119,7 +119,7 @@ class CpuDriver(GraphDriver):
     def new_pool(self, device: torch.device) -> CpuPool:
         return CpuPool()
 
-    def spare_memory(self, device: torch.device, held: int) -> float:
+    def spare_memory(self, device: torch.device, held: int, foreseen: int) -> float:
         return _OF_MACHINE * machine_memory()
 
     def is_capturing(self, device: torch.device) -> bool:

@@ -58,9 +58,9 @@ class CudaDriver(GraphDriver):
         """A pool that lives for as long as the result does."""
         return CudaPool(device)
 
-    def spare_memory(self, device: torch.device, held: int) -> float:
+    def spare_memory(self, device: torch.device, held: int, foreseen: int) -> float:
         """Three quarters of what the program has never needed, and at least 1% of the device."""
-        return spare_memory(device, held)
+        return spare_memory(device, held, foreseen)
 
     def free_memory(self, device: torch.device) -> float:
         """What the device has left, and what the allocator has cached outside our pools."""

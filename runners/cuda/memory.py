@@ -164,12 +164,13 @@ def _share(block: weakref.ref[UntypedStorage]) -> Any:
     return UntypedStorage._share_cuda_(storage)
 
 
-def spare_memory(device: torch.device, held: int) -> float:
+def spare_memory(device: torch.device, held: int, foreseen: int) -> float:
     """The default limit on a model's captures, of which ``held`` bytes exist."""
     free, total = torch.cuda.mem_get_info(device)
     others = sum(pool.reserved() for pool in list(_POOLS) if pool.device == device) - held
     ours = free + torch.cuda.memory_reserved(device) - max(others, 0)
-    return max(_OF_SPARE * (ours - torch.cuda.max_memory_allocated(device)), _OF_DEVICE * total)
+    needed = max(torch.cuda.max_memory_allocated(device), foreseen)
+    return max(_OF_SPARE * (ours - needed), _OF_DEVICE * total)
 
 
 def free_memory(device: torch.device) -> float:

@@ -26,7 +26,7 @@ class Lending:
         #: Whether a gradient is still in ``.grad`` at the next backward, as it is when they
         #: accumulate. Autograd must then add a lent one to its own copy.
         self.shields_gradients = False
-        self._watched: Loan | None = None
+        self._watched: PlainLoan | None = None
 
     def watch(self, results: Sequence[Any], given: Storages) -> None:
         """Follow the results of an uncaptured run."""
@@ -40,9 +40,9 @@ class Lending:
         if watched and (held := watched.held()):
             self._note_kept(held)
 
-    def holds_gradients(self) -> bool:
-        """Whether gradients of the watched run are in use."""
-        return self._plan.is_backward and self._watched is not None and self._watched.is_open()
+    def held_bytes(self) -> int:
+        """The memory of the watched run's results that are in use."""
+        return self._watched.held_bytes() if self._watched else 0
 
     def note_surprise(self, loan: Loan) -> None:
         """``loan`` is in the way of a replay. A second surprise ends all lending of results."""
@@ -71,5 +71,5 @@ class Lending:
     def _has_result(self, positions: Collection[int]) -> bool:
         return not self._results.isdisjoint(positions)
 
-    def _loan(self, is_result: bool, groups: Sequence[dict[int, Tensor]]) -> Loan:
+    def _loan(self, is_result: bool, groups: Sequence[dict[int, Tensor]]) -> PlainLoan:
         return PlainLoan(self._region, is_result, {i: t for g in groups for i, t in g.items()})

@@ -295,6 +295,26 @@ def test_a_later_and_larger_call_gets_the_captures_memory(second):
     assert fast[0].stats.replays >= 8
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("room", [1.08, 2])
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+def test_captures_leave_room_for_an_optimizer_that_has_not_yet_stepped(room):
+    def loop(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(2):
+            for _ in range(4):
+                model(torch.empty(1024, 8192, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with simulated_gpu.without_values():
+        model = stack(8192, "cuda")
+        fast = tq.compile(model, [tq.CUDAGraphRunner()])
+        with simulated_gpu.memory_limit(int(room * peak(lambda: loop(model)))):
+            peak(lambda: loop(fast))
+    assert (fast.stats.replays == 14) == (room == 2)
+
+
 @pytest.mark.cuda
 def test_gradients_that_outlive_their_captures_keep_only_their_own_memory():
     twins = Twins(stack(16, "cuda", 2), dynamic=True)
