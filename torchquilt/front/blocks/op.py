@@ -156,7 +156,10 @@ class Site:
             with torch.fx.traceback.preserve_node_meta():
                 results = torch.fx.Interpreter(self.block.graph_module).run(*given)
         else:
-            results = _Call.apply(self, *given)  # type: ignore[no-untyped-call]
+            # The block may switch gradients on by itself.
+            has_gradient = any(layout.requires_grad for layout in self.block.outputs)
+            with torch.set_grad_enabled(has_gradient or torch.is_grad_enabled()):
+                results = _Call.apply(self, *given)  # type: ignore[no-untyped-call]
         return results
 
 

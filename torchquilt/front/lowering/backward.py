@@ -73,14 +73,14 @@ class Backward:
         recipe, related, running = self.recipe, self.related, self._running
 
         def run(*inputs: Any) -> Any:
-            call = ForwardCall(recipe, inputs) if recipe else None
+            call = _recording(ForwardCall, recipe, inputs) if recipe else None
             returned = Returned(related, call) if related else None
             try:
                 running.pending = Pending(call, returned)
                 results = compiled(*inputs)
             finally:
                 running.pending = None
-            return returned.linked(results) if returned else results
+            return _recording(returned.linked, results) if returned else results
 
         return run
 
@@ -140,6 +140,14 @@ class Backward:
         if dropped := self._running.dropped:
             return tuple(None if i in dropped else each for i, each in enumerate(gradients))
         return None
+
+
+def _recording(function: Callable[..., Any], *args: Any) -> Any:
+    """Call with gradients on. A graph that switches them on itself may be called without."""
+    if torch.is_grad_enabled():
+        return function(*args)
+    with torch.enable_grad():
+        return function(*args)
 
 
 def _output(described: Any, results: Sequence[Any], inputs: int) -> torch.Tensor:

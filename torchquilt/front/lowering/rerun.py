@@ -43,6 +43,7 @@ class Recipe:
         #: The mutated inputs whose old values a result depends on.
         self.copied = sorted(inputs_behind(results_of(forward)).intersection(mutated))
         self.generators = _generators(forward)
+        self.grad_mode = torch.is_grad_enabled()
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", *(device.type for device in _devices(forward))} - {"meta"}
@@ -102,6 +103,7 @@ class ForwardCall:
                 # Autograd stops at these, and so runs none of the caller's graph or hooks.
                 inputs = [aten.alias(x) if getattr(x, "requires_grad", False) else x for x in kept]
                 given = [x.clone() if i in recipe.mutated else x for i, x in enumerate(inputs)]
+                torch.set_grad_enabled(recipe.grad_mode)
                 results = torch.compiler.disable(recipe.traced.graph_module.forward)(*given)
             _silence_idle_functions(results, inputs)
             self._again = inputs, [*results, *given]
@@ -144,9 +146,9 @@ def required(call: ForwardCall | None, why: str) -> ForwardCall:
     """``call``, or an error if its graph cannot run again."""
     if call is None:
         raise QuiltError(
-            f"A graph must run again in eager for {why}, but it was loaded from a file, changes "
-            "inputs that overlap, or has weights that a pass gave it. Use tq.compile on the model "
-            "itself, or fast.original."
+            f"A graph must run again in eager for {why}, but it was loaded or copied, changes "
+            "inputs that overlap, or has weights that a pass gave it. Use fast.original, or "
+            "tq.compile(fast.original)."
         )
     return call
 
