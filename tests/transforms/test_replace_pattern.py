@@ -314,3 +314,18 @@ def test_a_kernel_runs_eagerly_and_its_results_are_checked():
     with pytest.raises(tq.QuiltError, match=r"returned torch.float32\[3\].*expects .*\[2, 3\]"):
         tq.Kernel(lambda x: x.numpy()[0], like=torch.relu)(x)
     assert tq.Kernel(lambda x: x, like=torch.relu)(x).data_ptr() != x.data_ptr()
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_dimension_is_counted_in_the_arguments_whatever_they_are_called(dim):
+    def similarity(a, b):
+        return F.cosine_similarity(a, b, dim=dim)
+
+    def by_hand(a, b):
+        return (F.normalize(a, dim=-1) * F.normalize(b, dim=-1)).sum(-1)
+
+    swap = tq.ReplacePattern(lambda a, b: F.cosine_similarity(a, b, dim=-1), by_hand)
+    fast, given = tq.compile(similarity, [swap]), torch.randn(2, 2, 3, 3)
+    with warnings.catch_warnings(action="ignore", category=tq.QuiltWarning):
+        torch.testing.assert_close(fast(*given), similarity(*given))
+    assert matches(fast) == (dim == 2)

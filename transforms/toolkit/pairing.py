@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from torchquilt._compat import core
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.same_value import CASTS, holds
 from torchquilt.transforms.toolkit.spelling import Spelling, node_name, same_constant, spelling_of
@@ -14,7 +15,7 @@ from torchquilt.transforms.toolkit.spelling import Spelling, node_name, same_con
 Pair = tuple[Any, Any, Node]
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 #: Their ``dim`` counts in the result.
-_ADD_A_DIMENSION = ("unsqueeze", "stack")
+_ADD_A_DIMENSION = ("unsqueeze", "stack", "diag_embed")
 
 
 class Mismatch(Exception):
@@ -78,8 +79,7 @@ def _even_out(
     name: str, left: dict[str, Any], right: dict[str, Any], found: Node, precision: Any
 ) -> None:
     """Where the graph says in other words what the pattern says, give it the pattern's words."""
-    given = value_of(right.get("self"))
-    counted = value_of(found) if name in _ADD_A_DIMENSION or given is None else given
+    counted = value_of(found) if name in _ADD_A_DIMENSION else _widest(right)
     if not isinstance(counted, torch.Tensor):
         return
     keys = [key for key in ("dim", "dim0", "dim1") if key in left]
@@ -98,6 +98,14 @@ def _even_out(
         is_wider = holds(right["dtype"], precision) and holds(counted.dtype, precision)
         if is_wider or (right["dtype"] == counted.dtype and counted.is_floating_point()):
             right["dtype"] = None
+
+
+def _widest(arguments: dict[str, Any]) -> Any:
+    """The tensor that a call's ``dim`` counts in; None if its tensors leave that in doubt."""
+    values = map(value_of, core.pytree.tree_leaves(arguments))
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    is_clear = tensors and all(each.dim() <= tensors[0].dim() for each in tensors)
+    return tensors[0] if is_clear else None
 
 
 def _dimensions(given: list[Any], count: int) -> list[int] | None:
