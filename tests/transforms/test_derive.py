@@ -512,3 +512,48 @@ def test_a_shape_that_follows_the_values_is_an_error_when_it_changes():
     for _ in range(2):
         with pytest.raises(tq.TransformError, match=r"derived derived.*\[8, 8\].*\[7, 8\]"):
             fast(x)
+
+
+@pytest.mark.parametrize("bind", [lambda f: lambda w: f(w), lambda f: lambda w, f=f: f(w)])
+def test_a_helper_of_the_function_keeps_its_variables_too(bind):
+    @tq.transform
+    def scaled(program):
+        for factor, node in enumerate(tq.find_nodes(program, F.linear), 2):
+            helper = bind(lambda w: w * factor)  # noqa: B023
+            node.update_arg(1, tq.derive(program, helper, node.args[1]))
+        return program
+
+    model, x = nn.Sequential(nn.Linear(8, 8, False), nn.Linear(8, 8, False)), torch.randn(2, 8)
+    fast = tq.compile(model, [scaled])
+    for _ in range(2):
+        assert_close(fast(x), model(x) * 6)
+        model[0].weight.data.mul_(0.5)
+
+
+def test_a_result_that_was_derived_stays_as_it_was_returned():
+    @tq.transform
+    def folded(program):
+        for node in tq.find_nodes(program, torch.exp):
+            node.replace_all_uses_with(tq.derive(program, torch.exp, node.args[0]))
+        return program
+
+    class Table(nn.Linear):
+        def forward(self, x):
+            return self.weight.exp(), self.bias.exp()[1:], x + 1
+
+    model, x = Table(8, 8).requires_grad_(False), torch.ones(1)
+    fast, results = tq.compile(model, [folded]), []
+    for _ in range(2):
+        results.append((fast(x), model(x)))
+        model.weight.add_(1), model.bias.add_(1)
+    assert_close(*zip(*results, strict=True))
+
+
+def test_a_graph_that_sets_the_data_of_a_followed_weight_is_refused():
+    class Shrinking(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight / 2
+            return super().forward(x)
+
+    with pytest.raises(tq.TransformError, match="writes to it or to its weight"):
+        tq.compile(Shrinking(8, 8).requires_grad_(False), [derived])(torch.ones(8))

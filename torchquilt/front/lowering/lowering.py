@@ -179,7 +179,7 @@ class Lowering:
         scope, given = self.traced.scope, self._lifted.placeholders
         if direction != "bwd":
             described = autograd.TracingContext.get().fw_metadata.input_info
-            self._mutated = [each.mutates_data for each in described]
+            self._mutated = [i.mutates_data or i.mutates_storage_metadata for i in described]
         self._addressed |= addressed_inputs(graph_module.graph)
         if direction == "fwd":
             outputs = autograd.TracingContext.get().fw_metadata.output_info

@@ -45,6 +45,7 @@ def lift(traced: Program, inputs: Sequence[Any]) -> Lifted:
     for node in traced.placeholders:
         set_dynamo_source(copies[node], dynamo_source_of(node))
     _open_module_calls(graph, module, held)
+    _copy_returned(graph, asked)
     readers: dict[str, list[Node]] = {}
     for node in graph.find_nodes(op="get_attr"):
         if node.target in held and node.users:
@@ -119,6 +120,20 @@ def _open_module_calls(graph: Graph, module: GraphModule, held: Collection[str])
 
 def _call_module(module: torch.nn.Module, tensors: Any, args: Any, kwargs: Any) -> Any:
     return torch.func.functional_call(module, dict(tensors), args, dict(kwargs), tie_weights=False)
+
+
+def _copy_returned(graph: Graph, asked: Asked) -> None:
+    """A derived tensor is made again in place, so the caller must get no view of it."""
+    nodes = graph.find_nodes(op="get_attr")
+    derived = [value_of(node) for node in nodes if node.target in asked.by_attribute]
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        value = value_of(node)
+        if isinstance(value, Tensor) and any(core.is_alias_of(value, each) for each in derived):
+            with graph.inserting_before(output):
+                copy = graph.call_method("clone", (node,))
+            copy.meta.update(node.meta, example_value=value.clone())
+            output.replace_input_with(node, copy)
 
 
 def _make_input(graph: Graph, path: str, readers: Sequence[Node], value: Tensor) -> None:

@@ -104,25 +104,31 @@ def place(weight: Tensor) -> Hashable:
     return id(weight.untyped_storage()), *layout
 
 
-def as_it_is_now(function: Any) -> Any:
-    """``function``, with its own copy of the variables that it reads from around it.
+def as_it_is_now(function: Any, copies: dict[int, Any] | None = None) -> Any:
+    """``function`` and its helpers, with their own copies of the variables around them.
 
     It is called again long after the pass's loop has moved on and changed them.
     """
-    if isinstance(function, functools.partial):
-        return functools.partial(as_it_is_now(function.func), *function.args, **function.keywords)
-    if not isinstance(function, types.FunctionType) or not function.__closure__:
-        return function
-    if name_of(function):
-        return function
-    code = function.__code__
+    copies = {} if copies is None else copies
+    now = functools.partial(as_it_is_now, copies=copies)
+    if type(function) is functools.partial:
+        keywords = {name: now(value) for name, value in function.keywords.items()}
+        return functools.partial(now(function.func), *map(now, function.args), **keywords)
+    if not isinstance(function, types.FunctionType) or id(function) in copies or name_of(function):
+        return copies.get(id(function), function)
+    code, closure = function.__code__, function.__closure__ or ()
     written = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
     cells = tuple(
-        cell if name in written or cell == types.CellType() else types.CellType(cell.cell_contents)
-        for name, cell in zip(code.co_freevars, function.__closure__, strict=True)
+        cell if name in written or cell == types.CellType() else types.CellType()
+        for name, cell in zip(code.co_freevars, closure, strict=True)
     )
-    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
+    copy = copies[id(function)] = types.FunctionType(code, function.__globals__, closure=cells)
+    for new, old in zip(cells, closure, strict=True):
+        if new is not old:
+            new.cell_contents = now(old.cell_contents)
+    copy.__defaults__ = function.__defaults__ and tuple(map(now, function.__defaults__))
+    copy.__kwdefaults__ = {k: now(v) for k, v in (function.__kwdefaults__ or {}).items()} or None
+    vars(copy).update(vars(function))
     return copy
 
 
