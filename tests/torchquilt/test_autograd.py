@@ -254,7 +254,7 @@ def test_a_loaded_model_refuses_what_it_cannot_run_again():
     fast(w)
     fast.save(file)
     hidden, out = tq.load(file.getvalue())(w)
-    with pytest.raises(tq.QuiltError, match="loaded from a file"):
+    with pytest.raises(tq.QuiltError, match="loaded or copied"):
         torch.autograd.grad(out.sum(), hidden)
 
 
@@ -292,3 +292,61 @@ def test_one_model_may_be_updated_before_the_others_backward():
         return a.sin().sum(), b.sin().sum()
 
     assert_close(step(replayed(function)), step(function))
+
+
+class WithMaxNorm(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.25)
+        return super().forward(x).tanh()
+
+
+def test_a_weight_whose_data_is_set_in_the_forward_keeps_its_gradient():
+    model, x = WithMaxNorm(4, 4), torch.randn(2, 4)
+    fast = tq.compile(copy.deepcopy(model), [])
+    for each in (model, fast, model, fast):
+        each(x).sum().backward()
+    assert_close([fast.weight, fast.weight.grad], [model.weight, model.weight.grad])
+    assert fast.stats.traces > 0
+
+
+class Switching(nn.Module):
+    """Its result has a gradient, though it begins and ends without."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        with torch.no_grad():
+            scale = x.abs().max()
+        with torch.enable_grad():
+            hidden = self.fc(x / scale).tanh()
+        with torch.no_grad():
+            return hidden, hidden.mean()
+
+
+@tq.transform
+def unchanged(program):
+    return program
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("stack", [[], ["ShareRepeats"], [unchanged, "ShareRepeats"]], ids=len)
+def test_gradients_that_the_model_switches_on_itself_are_kept(stack, grad, create_graph):
+    layers = nn.ModuleList(Switching() for _ in range(4))
+
+    def function(x):
+        results = []
+        for layer in layers:
+            x, mean = layer(x)
+            results.append(x)
+        return results, mean
+
+    x, found = torch.randn(2, 4), []
+    for each in (function, tq.compile(function, stack)):
+        with torch.set_grad_enabled(grad):
+            results, _ = each(x)
+        loss, weights = results[-1].sum(), list(layers.parameters())
+        found.append(torch.autograd.grad(loss, weights, create_graph=create_graph))
+    assert_close(*found)

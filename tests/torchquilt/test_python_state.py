@@ -1,5 +1,6 @@
 """Python's own state is never frozen into a trace: each call reads it as eager would."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -21,6 +22,7 @@ NAME = "TORCHQUILT_TEST_SETTING"
 def readers():
     """Functions of a tensor that read some state, and what changes that state between calls."""
     own, table, order = random.Random(1), {}, {"a": 1, "b": 2}
+    used = collections.OrderedDict.fromkeys(range(3))
     projection = functools.cache(lambda n: torch.randn(n))
     total = functools.cache(lambda: torch.zeros(2))
     log = functools.cache(lambda name: [])
@@ -57,6 +59,7 @@ def readers():
         "in environ": lambda x: x + (NAME in os.environ),
         "caught KeyError": caught,
         "order of a dict": lambda x: x + next(iter({**order}.values())),
+        "reordered": lambda x: (used.move_to_end(next(iter(used))), x + next(iter(used)))[1],
         "cached draw": lambda x: torch.rand(2) + x * projection(2),
         "cached tensor": lambda x: x + total().add_(1),
         "cached list": lambda x: (log("a").append(0), x + len(log("a")))[1],
@@ -208,3 +211,33 @@ def test_with_fullgraph_a_handler_is_warned_of_by_line():
     line = jittered.__code__.co_firstlineno + 2
     with pytest.warns(tq.QuiltWarning, match=f"catches errors .*test_python_state.py:{line}"):
         tq.compile(jittered, [], fullgraph=True)(torch.eye(2))
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_a_deque_keeps_its_bound(appends):
+    def smoothed(x, recent):
+        if appends:
+            recent.append(x)
+        return x * sum(recent) * (recent.maxlen or 7)
+
+    results = []
+    for function in (smoothed, tq.compile(smoothed, [])):
+        queues = [collections.deque([torch.ones(2)], bound) for bound in (None, 2, 3)]
+        results.append([function(torch.ones(2) * i, q) for i in range(3) for q in queues])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("escapes", ["returned", "in a tuple", "over a break"])
+def test_a_generator_computes_when_it_is_asked(escapes):
+    def multiples(x):
+        each = (x * i for i in (2, 3))
+        if escapes == "over a break":
+            torch._dynamo.graph_break()
+        return (each,) if escapes == "in a tuple" else each
+
+    x = torch.ones(2)
+    each = tq.compile(multiples, [])(x)
+    each = each[0] if escapes == "in a tuple" else each
+    assert_close(next(each), x * 2)
+    x.add_(1)
+    assert_close(next(each), x * 3)

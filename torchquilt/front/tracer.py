@@ -32,6 +32,7 @@ from torchquilt.front.tracing.frame import (
     tracing,
 )
 from torchquilt.front.tracing.handlers import handlers_honoured
+from torchquilt.front.tracing.mistraced import meanings_kept
 from torchquilt.front.tracing.python_state import break_graph, python_state_followed
 from torchquilt.front.tracing.recurrent import recurrent_layers_unrolled
 from torchquilt.guards.check import Failure, first_accepting, is_untraceable, settings
@@ -188,6 +189,7 @@ class Tracer:
                 modes_set_aside(),
                 python_state_followed(self._object),
                 handlers_honoured(self._object),
+                meanings_kept(self._object),
                 methods_noted(tensor_methods),
                 attributes_noted(self.attributes_read),
                 recurrent_layers_unrolled(),

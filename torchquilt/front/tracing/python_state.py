@@ -3,6 +3,7 @@
 What can be guarded is guarded. At the rest the graph breaks, and Python runs that step.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -34,6 +35,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
     cached, mapping = kinds.functions.WrapperUserFunctionVariable, kinds.ConstDictVariable
     objects, look_up = kinds.user_defined, "getitem_const_raise_exception_if_absent"
     loggers = kinds.misc.LoggingLoggerVariable
+    effects = dynamo.side_effects.SideEffects
     dynamo.forget_slots_of_classes()
     with (
         dynamo.config.patch(use_numpy_random_stream=True),
@@ -42,6 +44,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
             cached, "call_function", _honouring_caches(cached.call_function, object_to)
         ),
         dynamo.replaced(loggers, "call_method", _logging_once(loggers.call_method)),
+        dynamo.replaced(effects, "track_mutable", _keeping_maxlen(effects.track_mutable)),
         dynamo.replaced(objects, "call_random_fn", _taken_back(objects.call_random_fn)),
         dynamo.replaced(mapping, look_up, _guarding_absence(getattr(mapping, look_up))),
     ):
@@ -78,6 +81,19 @@ def _taken_back(note_draw: Callable[..., Any]) -> Callable[..., Any]:
             random.setstate(state)
 
     return note
+
+
+def _keeping_maxlen(track: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo takes every deque that it finds for one with no bound."""
+
+    def tracked(effects: Any, value: Any, variable: Any, *rest: Any, **named: Any) -> Any:
+        if type(value) is collections.deque and variable.source is not None:
+            variable.maxlen = dynamo.variables.ConstantVariable.create(value.maxlen)
+            bound = dynamo.source.AttrSource(variable.source, "maxlen")
+            dynamo.install_guard(bound.make_guard(dynamo.GuardBuilder.CONSTANT_MATCH))
+        return track(effects, value, variable, *rest, **named)
+
+    return tracked
 
 
 def _guarding_absence(look_up: Callable[..., Any]) -> Callable[..., Any]:
