@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torchquilt._compat import inductor
 from torchquilt.regions.effects import draws, is_random, memory_of
 from torchquilt.regions.region import Region
 from torchquilt.transforms.inductor.shortcuts import shortcuts
 from torchquilt.transforms.inductor.tracing import alone, settings_for
-from torchquilt.transforms.inductor.writes import KEPT_COPY, with_reads_copied
+from torchquilt.transforms.inductor.writes import KEPT_COPY, has_foreach, with_reads_copied
 
 aten = torch.ops.aten
 _DRAW = "quilt_draw"
@@ -78,8 +78,23 @@ def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -
     # Inductor looks for the writes to inputs at the end, where AOTAutograd leaves them.
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         graph.output_node().prepend(write)
+    _keep_round_trips(graph)
     graph.eliminate_dead_code(lambda node: is_random(node) or node.is_impure())
     return graph_module
+
+
+def _keep_round_trips(graph: Graph) -> None:
+    """On a GPU, Inductor would merge a cast to a narrower float with the cast back."""
+    cast = torch.ops.prims.convert_element_type.default
+    for node in graph.find_nodes(op="call_function", target=cast):
+        narrow, wide = node.all_input_nodes[0], node.meta["val"]
+        value = narrow.meta["val"]
+        rounds = memory_of(narrow).target is cast and value.is_floating_point()
+        if rounds and wide.is_cuda and value.itemsize < wide.itemsize:
+            with graph.inserting_before(node):
+                kept = graph.call_function(KEPT_COPY, (narrow,))
+            kept.meta = dict(narrow.meta)
+            node.replace_input_with(narrow, kept)
 
 
 def _optimised(graph_module: GraphModule, inputs: Sequence[Any], fuse_attention: bool) -> Any:
@@ -125,7 +140,7 @@ def _lowering_class() -> Any:
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             node: Node = self.current_node
-            if target is KEPT_COPY:
+            if target is KEPT_COPY and not has_foreach(node.graph):
                 copy = super().call_function(aten.clone.default, args, {})
                 copy.realize()
                 return copy

@@ -48,6 +48,12 @@ def with_reads_copied(graph_module: GraphModule) -> GraphModule:
     return GraphModule(graph_module, graph)
 
 
+def has_foreach(graph: Graph) -> bool:
+    """Whether a copy must be a call: a GPU kernel for a list of tensors would absorb a loop."""
+    names = (getattr(node.target, "__name__", "") for node in graph.nodes)
+    return any(name.startswith("_foreach_") and "norm" not in name for name in names)
+
+
 def _origin(node: Node) -> Node:
     """The node that ``node`` could turn into a view of, once ops that change nothing are gone."""
     while node.op == "call_function" and node.target is not KEPT_COPY:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchquilt._compat import dynamo
+from torchquilt._compat import core, dynamo
 from torchquilt.front.tracing.python_state import break_graph
 
 #: The most cells that one call is unrolled to: its length, by its layers, by its directions.
@@ -50,7 +50,8 @@ def _with_dropout(run_layers: Callable[..., Any], x: torch.Tensor, *args: Any) -
         own = slice(layer * (1 + both_ways), (layer + 1) * (1 + both_ways))
         options = biased, 1, 0.0, train, both_ways, False, cell
         x, made = run_layers(x, states[own], weights[own], *options)
-        last += made
+        # torch 2.11 gives an LSTM's last states a dimension too many.
+        last += core.pytree.tree_map(torch.Tensor.reshape_as, list(made), list(states[own]))
     return x.transpose(0, 1) if batch_first else x, last
 
 
