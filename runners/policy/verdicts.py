@@ -25,6 +25,7 @@ _SYNCHRONISING = frozenset(
         *("inverse", "ldl_factor_ex", "ldl_solve", "lstsq", "lu", "lu_factor_ex", "lu_solve"),
         *("matrix_exp", "matrix_rank", "ormqr", "pinv", "qr", "slogdet", "solve", "solve_ex"),
         *("svd", "ctc_loss", "ctc_loss_backward", "histc", "embedding_bag_backward", "isin"),
+        "mode",  # torch's sync debug mode does not see its wait
     }
 )
 _REBINDING = ("set_", "resize_", "resize_as_", "resize_storage_bytes_")
