@@ -73,7 +73,9 @@ def _inductors(kernel, args, kwargs):
     named = dict(zip(names, args, strict=False))
     if kernel.inductor_meta.get("grid_type") == "Grid1D" and "XBLOCK" in config.kwargs:
         row = config.kwargs.get("R0_BLOCK") or triton.next_power_of_2(named.get("r0_numel", 1))
-        rows = min(triton.next_power_of_2(named["xnumel"]), _LARGEST_XBLOCK, _BLOCK_ELEMENTS // row)
+        size = named["xnumel"]
+        fitting = triton.next_power_of_2(size) if size % _LARGEST_XBLOCK else size & -size
+        rows = min(fitting, _BLOCK_ELEMENTS // row)
         config.kwargs["XBLOCK"] = max(rows, 1)
     blocks = {name: size for name, size in config.kwargs.items() if name in function.arg_names}
     return function, kernel._interpret_args_grid(args, config)[1], named | blocks
