@@ -35,7 +35,7 @@ def test_inspect_shows_the_manifest_and_the_report_in_three_forms(capsys, saved)
     assert status == 0 and text.startswith("model.quilt: 1 region in 1 graph; 1 captured")
     assert torch.__version__ in text and "g0.inf.r0" in text and "float32[2, 4]" in text
     data = json.loads(run(capsys, "inspect", path, "--json")[1])
-    assert data["report"] == report and data["manifest"]["format_version"] == 1
+    assert data["report"] == report and data["manifest"]["format_version"] == 2
     page = run(capsys, "inspect", "--html", path)[1]
     assert page.startswith("<!doctype html>") and page.isascii() and "<svg" in page
     assert "&lt;script&gt;" in page and "<script" not in page

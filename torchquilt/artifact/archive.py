@@ -16,7 +16,7 @@ from torchquilt.artifact import json_text
 from torchquilt.errors import ArtifactError
 from torchquilt.version import __version__
 
-FORMAT, FORMAT_VERSION = "torchquilt", 1
+FORMAT, FORMAT_VERSION = "torchquilt", 2
 MANIFEST, REPORT, MODEL = "manifest.json", "report.json", "model.pickle"
 WEIGHTS, CONSTANTS = "weights.safetensors", "constants.safetensors"
 

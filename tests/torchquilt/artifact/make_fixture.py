@@ -1,4 +1,4 @@
-"""Write version1.quilt. Once format version 1 is released, that file must never change."""
+"""Write the fixture of today's format version. Once released, that file must never change."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 import torchquilt as tq
+from torchquilt.artifact.archive import FORMAT_VERSION
 
-PATH = Path(__file__).with_name("version1.quilt")
+PATH = Path(__file__).with_name(f"version{FORMAT_VERSION}.quilt")
 
 
 def model():

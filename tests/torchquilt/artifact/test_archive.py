@@ -67,7 +67,7 @@ BAD = {
     "no manifest.json": lambda data: without(data, "manifest.json"),
     "another format": lambda _: zipped({"manifest.json": "{}"}),
     "not JSON": lambda _: zipped({"manifest.json": "[" * 100_000}),
-    "format version 2.*Upgrade": lambda data: altered(data, format_version=2),
+    "format version 3.*Upgrade": lambda data: altered(data, format_version=3),
     "no list called 'transforms'": lambda data: altered(data, transforms=None),
     "'graphs.json' is missing": lambda data: without(data, "graphs.json"),
     "no checksum of 'extra'": lambda data: zipped(members(data) | {"extra": ""}),

@@ -26,6 +26,7 @@ import torchquilt as tq
 from tests import models
 from tests.torchquilt.artifact import make_fixture, subjects
 from tests.torchquilt.artifact.subjects import QUICK, Branching, Net, altered, members, saved
+from torchquilt.artifact.archive import FORMAT_VERSION
 
 ROOT = Path(__file__).parents[3]
 
@@ -419,13 +420,14 @@ def test_another_machines_code_is_not_run_and_the_model_is_rebuilt(x, field, val
     assert_close(tq.read_weights(data)["first.weight"], model.first.weight)
 
 
-def test_the_version_1_file_still_opens():
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_file_of_each_format_version_opens(version):
     model, x = make_fixture.model(), torch.rand(2, 4)
-    manifest = tq.read_manifest(make_fixture.PATH)
-    assert manifest["format_version"] == 1
-    assert_close(tq.read_weights(make_fixture.PATH), dict(model.state_dict()))
+    path = make_fixture.PATH.with_name(f"version{version}.quilt")
+    assert tq.read_manifest(path)["format_version"] == version
+    assert_close(tq.read_weights(path), dict(model.state_dict()))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        loaded = tq.load(make_fixture.PATH)
+        loaded = tq.load(path)
     assert_close(loaded(x), model(x))
     assert loaded.stats.traces == sum("rebuilt" in str(each.message) for each in caught)
     assert loaded.original[0].weight is loaded.original[2].weight
