@@ -55,6 +55,8 @@ class Slot:
     lenders: Sequence[Slot]
     #: The clock at its last replay.
     used: int
+    #: Its replays up to the last time that it followed its inputs to new addresses.
+    replays_at_move: int = 0
 
     def left_by(self, args: Sequence[Any]) -> list[tuple[int, int]]:
         """The inputs that are no longer where it uses them, with those addresses."""

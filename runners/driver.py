@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,14 @@ class Recording(ABC):
     @abstractmethod
     def release(self) -> None:
         """Free the recording. Outputs that someone still holds stay readable."""
+
+
+class MovableRecording(Recording):
+    """One that can be pointed at other memory for less than it costs to record it again."""
+
+    @abstractmethod
+    def move(self, places: Mapping[torch.UntypedStorage, torch.UntypedStorage]) -> None:
+        """From now on, use each value in place of its key, which is an input's storage."""
 
 
 class GraphDriver(ABC):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchquilt.errors import QuiltError
+from torchquilt.regions.port import Origin
 from torchquilt.runners.buffers.inputs import Allocate, Key, signature
 from torchquilt.runners.buffers.layout import address, extent, picker, storage_id
 from torchquilt.runners.buffers.pool import Pool
@@ -18,7 +19,7 @@ from torchquilt.runners.driver import DeviceUnusable, Uncapturable
 from torchquilt.runners.policy import reasons
 from torchquilt.runners.policy.admission import Admission, Sighting
 from torchquilt.runners.policy.lending import Lending
-from torchquilt.runners.policy.moves import Moves
+from torchquilt.runners.policy.moves import PAID, Moves
 from torchquilt.runners.policy.plan import InputMode, OutputMode
 from torchquilt.runners.uncaptured import Uncaptured
 
@@ -51,6 +52,8 @@ class Recorder:
         replayer, cache, admission = self._replayer, self._cache, self._admission
         replayer.keys.refuse_misfits(args)
         key = replayer.keys.of(args)
+        if followed := self._follow(key, args):
+            return followed
         sighting = admission.miss(key, replayer.replays, cache.clock)
         self._model.review_loans(replayer, self.blocked(args))
         if sighting.failure:
@@ -77,6 +80,21 @@ class Recorder:
                 admission.charge(sighting, evicts)
             self._model.announce(slot.capture)
         return slot
+
+    def _follow(self, key: Key, args: Sequence[Any]) -> Slot | None:
+        """A capture that has followed its arguments to new memory, as to the next text's cache."""
+        ports, replayer = self._region.inputs, self._replayer
+        for slot in replayer.slots_by_key.get(key, ()):
+            capture, moved = slot.capture, [i for i, _ in slot.left_by(args)]
+            has_paid = capture.replays - slot.replays_at_move >= PAID
+            is_alone = not (self._linked or capture.pool.loans.still_out(capture.spared))
+            are_arguments = {ports[i].origin for i in moved} == {Origin.ARGUMENT}
+            if has_paid and is_alone and are_arguments and capture.follow(args, moved):
+                slot.replays_at_move = capture.replays
+                slot.static_addresses.update((i, address(args[i])) for i in moved)
+                slot.storages = frozenset(storage_id(args[i]) for i in slot.static_addresses)
+                return slot if replayer.fits(slot, args) else None
+        return None
 
     def _within_bounds(
         self, key: Key, args: Sequence[Any], mask: tuple[bool, ...], sighting: Sighting

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torchquilt.regions.port import Port
 from torchquilt.runners import stamps
@@ -91,11 +91,38 @@ class Inputs:
         #: The memory that the buffers take, in the pool and outside it.
         self.pool_bytes = sum(block.nbytes() for block in self.blocks)
         self.own_bytes = sum(map(extent, self._own))
-        self._plan_copies(ports, static, copied)
+        self._ports, self._static, self._copied = ports, static, copied
+        self._plan_copies()
 
-    def _plan_copies(
-        self, ports: Sequence[Port], static: Sequence[int], copied: Sequence[int]
-    ) -> None:
+    def follow(
+        self, args: Sequence[Any], moved: Sequence[int]
+    ) -> dict[UntypedStorage, UntypedStorage] | None:
+        """Take the new addresses of the static inputs that have ``moved``, if that is all it takes.
+
+        Returns the new storage for each old one. None, with nothing changed, if another static
+        input has changed, or a moved one has another layout or shares its memory.
+        """
+        given, known = self._pick_static(args), self._pick_static(self.values)
+        if signature(given) != signature(known) or any(type(args[i]) is not Tensor for i in moved):
+            return None
+        stayed = set(self._static).difference(moved)
+        if any(address(args[i]) != address(self.values[i]) for i in stayed if args[i].numel()):
+            return None
+        for each in (args, self.values):
+            clusters = Spans((i, each[i]) for i in self._static).clusters()
+            if not {cluster[0] for cluster in clusters if len(cluster) == 1}.issuperset(moved):
+                return None
+        new = dict(zip(moved, frozen([args[i] for i in moved]), strict=True))
+        if any(_frame(tensor) != _frame(self.values[i]) for i, tensor in new.items()):
+            return None
+        places = {self.values[i].untyped_storage(): t.untyped_storage() for i, t in new.items()}
+        self.values = [new.get(i, value) for i, value in enumerate(self.values)]
+        self._places, self._stamp = _places(given), stamps.of_tensors()
+        self._plan_copies()
+        return places
+
+    def _plan_copies(self) -> None:
+        ports, static, copied = self._ports, self._static, self._copied
         buffers = [(i, self.values[i]) for i in copied if self.values[i].numel()]
         if len(Spans(buffers).clusters()) < len(buffers):
             raise Uncapturable("static_buffer gave two inputs the same memory")
@@ -151,6 +178,12 @@ class Inputs:
 
 def _places(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     return (*map(address, tensors), *signature(tensors))
+
+
+def _frame(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a recording may assume of where a tensor lies, short of its address."""
+    storage = tensor.untyped_storage()
+    return Layout.of(tensor), tensor.storage_offset(), storage.nbytes(), address(tensor) % 64
 
 
 def _distinct(tensor: Tensor) -> tuple[slice, ...]:

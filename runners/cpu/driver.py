@@ -1,6 +1,6 @@
 """Record and replay on the CPU, with a CUDA graph's semantics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torchquilt.runners.cpu.library import library
 from torchquilt.runners.cpu.memory import CpuPool, machine_memory, trim_heap
 from torchquilt.runners.cpu.pointwise import to_launches
 from torchquilt.runners.cpu.trace import Step, View, flatten, region_starts, replace
-from torchquilt.runners.driver import GraphDriver, Recording
+from torchquilt.runners.driver import GraphDriver, MovableRecording
 
 #: The part of the machine's memory that a model's captures may hold by default.
 _OF_MACHINE = 0.25
@@ -25,7 +25,7 @@ _OF_MACHINE = 0.25
 _WORTH_TRIMMING = 1 << 22
 
 
-class CpuRecording(Recording):
+class CpuRecording(MovableRecording):
     """Steps on fixed buffers. Outputs are pinned in a pool, and intermediates lie in its arena."""
 
     def __init__(self, steps: Sequence[Step], results: Sequence[Any], pool: CpuPool) -> None:
@@ -62,6 +62,12 @@ class CpuRecording(Recording):
                 for (name, start), end in zip(self._starts, ends, strict=True)
             ]
         return self._parts
+
+    def move(self, places: Mapping[torch.UntypedStorage, torch.UntypedStorage]) -> None:
+        for buffer in {view.buffer for step in self.steps for view in step.views()}:
+            if buffer.storage is not None:
+                buffer.storage = places.get(buffer.storage, buffer.storage)
+        self.unbind()
 
     def release(self) -> None:
         if self._pool is not None:

@@ -10,7 +10,7 @@ import torch
 from torchquilt.runners.buffers.layout import address
 
 #: A capture that is outgrown after fewer replays than this did not pay for itself.
-_PAID = 4
+PAID = 4
 _MOST_PATIENCE = 64
 _REMEMBERED = 4096
 
@@ -71,7 +71,7 @@ class Moves:
 
     def outgrown(self, places: Iterable[tuple[int, int]], replays: int) -> None:
         """A capture was dropped because inputs left these places. Grow wary if it was in vain."""
-        if replays >= _PAID:
+        if replays >= PAID:
             self._wasted = 0
         else:
             self._wasted = min(self._wasted + 1, _MOST_PATIENCE.bit_length())

@@ -155,9 +155,10 @@ def test_decoding_replays_and_uses_each_new_static_cache_in_place(llama):
     generate(llama, 12, cache_implementation="static")
     traces = llama.stats.traces
     for _ in range(3):
-        replays = llama.stats.replays
+        before = llama.stats
         generate(llama, 12, cache_implementation="static")
-        assert llama.stats.replays >= replays + 11
+        assert llama.stats.replays >= before.replays + 11
+    assert llama.model.device.type == "cuda" or llama.stats.captures == before.captures
     assert (llama.stats.traces, llama.stats.fallbacks) == (traces, 0)
     decode = max(llama.runner.cache.values(), key=lambda capture: capture.replays)
     cache = [

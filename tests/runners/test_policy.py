@@ -1,6 +1,7 @@
 """What is cut out, copied, kept and dropped."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -176,3 +177,44 @@ def test_the_users_own_error_arrives_and_spoils_nothing(good_calls):
     for index in range(3):
         twins.agree(torch.tensor([index]))
     assert twins.stats.replays >= 2 and twins.stats.fallbacks == 0
+
+
+def _remember(keys, values, x):
+    keys[1].copy_(x.sin())
+    values.add_(keys)
+    return (keys * values).sum(0), values[0]
+
+
+@torch.no_grad()
+def test_a_capture_follows_a_new_cache_on_the_cpu():
+    fast, earlier = tq.compile(_remember, [tq.CUDAGraphRunner()]), []
+    for _ in range(4):
+        captures, cache = fast.stats.captures, torch.randn(2, 4, 4)
+        mine, eager = ([each.clone() for each in cache] for _ in range(2))
+        earlier.append((mine, eager))
+        for x in torch.randn(8, 4):
+            assert_close(fast(*mine, x), _remember(*eager, x))
+        for pair in earlier:
+            assert_close(*pair)
+    assert fast.stats.captures == captures == 1 and fast.stats.replays == 31
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore::torchquilt.QuiltWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_no_order_of_new_old_and_overlapping_caches_fools_a_capture(seed):
+    fast, choose = tq.compile(_remember, [tq.CUDAGraphRunner()]), random.Random(seed)
+    fast(torch.zeros(4, 4), torch.zeros(4, 4), torch.zeros(4))
+    mine = [torch.randn(96) for _ in range(3)]
+    eager = [each.clone() for each in mine]
+    for _ in range(25):
+        places = [(choose.randrange(3), choose.choice([0, 1, 16, 20, 64])) for _ in "kv"]
+        if places[0][0] == places[1][0] and abs(places[0][1] - places[1][1]) < 16:
+            continue  # eager refuses to add memory to itself in part
+        for x in torch.randn(choose.choice([1, 5, 6]), 4):
+            got, wanted = (
+                call(*(pool[n][at : at + 16].view(4, 4) for n, at in places), x)
+                for call, pool in ((fast, mine), (_remember, eager))
+            )
+            assert_close((got, mine), (wanted, eager))
+    assert fast.stats.replays > 20
