@@ -1,6 +1,7 @@
 """Find the traced code for a call, and trace it if there is none."""
 
 import collections
+import contextlib
 import inspect
 import types
 import warnings
@@ -17,6 +18,7 @@ from torchquilt.errors import QuiltWarning
 from torchquilt.front.backend import Backend
 from torchquilt.front.blocks.calls import BlockTracer
 from torchquilt.front.names import Names, parameter_names
+from torchquilt.front.steps.optimizers import is_step_for_dynamo
 from torchquilt.front.steps.tracer import StepTracer
 from torchquilt.front.tracing.attributes import AttributesRead, attributes_noted
 from torchquilt.front.tracing.failures import Skipped, Unguardable, skipped_for
@@ -72,6 +74,8 @@ class Tracer:
         self.on_miss: Callable[[Call], Frame | None] | None = None
         #: Whether nothing more may be traced. What ``on_miss`` lets pass then runs as Python.
         self.sealed = False
+        #: Whether the user has asked for an optimizer's own code to be traced.
+        self.traces_optimizer = is_step_for_dynamo(model)
         #: What its traces asked of the model's objects. Another model must be equal in that.
         self.attributes_read: AttributesRead = {}
         self._sizes_seen: Any = None
@@ -193,7 +197,7 @@ class Tracer:
                 methods_noted(tensor_methods),
                 attributes_noted(self.attributes_read),
                 recurrent_layers_unrolled(),
-                steps.intercepting(),
+                contextlib.nullcontext() if self.traces_optimizer else steps.intercepting(),
                 blocks.intercepting(),
             ):
                 backend = steps.around(_split_for_ddp(compile_graph))
@@ -273,7 +277,8 @@ class FrameHook:
 
     def __call__(self, python_frame: Any, _cache_entry: Any, _frame_state: Any) -> Any:
         code = python_frame.f_code
-        if code in self._tracer.skipped or optim.is_optimizers_code(code):
+        is_beside = optim.is_optimizers_code(code) and not self._tracer.traces_optimizer
+        if is_beside or code in self._tracer.skipped:
             return dynamo.ConvertFrameReturn(apply_to_code=False)
         dynamo.convert_frame.input_codes.add(code)
         if (code.co_filename, code) not in self._traceable and _never_traced(python_frame):

@@ -36,6 +36,14 @@ def why_beside(optimizer: Optimizer) -> str | None:
     return None
 
 
+def is_step_for_dynamo(function: Any) -> bool:
+    """Whether ``function`` is an optimizer's ``step`` that only Dynamo's own rules can trace."""
+    if not optim.is_optimizers_code(getattr(function, "__code__", why_beside.__code__)):
+        return False
+    owner = getattr(function, "__self__", None)  # a scheduler's wrapper has none
+    return not isinstance(owner, Optimizer) or why_beside(owner) is not None
+
+
 class Groups:
     """The weights that an optimizer had when a trace used it."""
 
