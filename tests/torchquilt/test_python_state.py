@@ -241,3 +241,26 @@ def test_a_generator_computes_when_it_is_asked(escapes):
     assert_close(next(each), x * 2)
     x.add_(1)
     assert_close(next(each), x * 3)
+
+
+class Weights:
+    def __init__(self):
+        self.first = 2.0
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda own: sum(vars(own).values()),
+        lambda own: sum(value for _, value in own.__dict__.items()),
+        lambda own: len(vars(own)),
+    ],
+    ids=["values", "items", "length"],
+)
+def test_a_loop_over_attributes_sees_one_that_is_added_later(read):
+    own, x = Weights(), torch.ones(2)
+    fast = tq.compile(lambda x: x * read(own), [])
+    assert torch.equal(fast(x), x * read(own))
+    own.second = 3.0
+    assert torch.equal(fast(x), x * read(own))
+    assert fast.stats.traces == 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,9 +28,18 @@ def attributes_noted(read: AttributesRead) -> Iterator[None]:
         # nn.Module goes through __dict__ only to reach its own tables.
         if name != "__dict__" or tx.output.current_tx.f_code.co_filename != _MODULE_CODE:
             asked.add((type(variable.value), name))
+            if name == "__dict__" and variable.source and _may_list(tx.output.current_tx.f_code):
+                # Dynamo guards each attribute that a loop meets, and not that there is no other.
+                members = dynamo.source.AttrSource(variable.source, name)
+                dynamo.install_guard(members.make_guard(dynamo.GuardBuilder.DICT_KEYS_MATCH))
         return look_up(variable, tx, name)
 
     with dynamo.replaced(kind, "var_getattr", var_getattr):
         yield
     for cls, name in asked:
         read.setdefault(describe(cls), set()).add(name)
+
+
+def _may_list(code: types.CodeType) -> bool:
+    """Attribute protocols use ``__dict__`` to reach one name. Other code may look at them all."""
+    return code.co_name not in ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
