@@ -27,9 +27,12 @@ def _drop_copies(graph: Graph) -> None:
         if _layout(gradient) != _layout(copy) or (copy in shared and memory in shared):
             continue
         if copy in shared:
+            # It stays in ``.grad``, where a view would have the next trace guard on its base.
             shared.add(memory)
-        copy.replace_all_uses_with(gradient)
-        graph.erase_node(copy)
+            copy.target, copy.args = aten.detach.default, (gradient,)
+        else:
+            copy.replace_all_uses_with(gradient)
+            graph.erase_node(copy)
         if not blank.users:
             graph.erase_node(blank)
 
