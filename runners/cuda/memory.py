@@ -27,6 +27,8 @@ from torchquilt.runners.driver import RECORDING
 
 #: A smaller pool is not worth the bookkeeping of running uncaptured work in it.
 _WORTH_BORROWING = 1 << 25
+#: A pool that keeps growing takes this many times its last growth at once.
+_AHEAD = 4
 #: By default captures take at most this part of the memory that the program has never needed,
 #: but may always take this part of the device.
 _OF_SPARE, _OF_DEVICE = 0.75, 0.01
@@ -50,6 +52,9 @@ class CudaPool(PoolMemory):
         self._listener = RecordStreamListener.shared()
         self._segments: list[dict[str, Any]] | None = None
         self._unpinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        #: Its size when the latest capture began, and what the two before that added.
+        self._last_size = self.reserved()
+        self._rises: list[int] = []
         _POOLS.add(self)
 
     def note_change(self) -> None:
@@ -84,8 +89,21 @@ class CudaPool(PoolMemory):
             self.note_change()
 
     def take(self, sizes: Sequence[int]) -> list[UntypedStorage]:
+        """Each capture begins by taking its input buffers."""
+        self._grow_ahead()
         with on_side_stream(self.device), self._allocating():
             return super().take(sizes)
+
+    def _grow_ahead(self) -> None:
+        """Sizes that keep rising fit in no earlier segment. Give the next few one to share."""
+        reserved = self.reserved()
+        self._rises = [*self._rises[-1:], reserved - self._last_size]
+        ahead = _AHEAD * self._rises[-1]
+        if len(self._rises) > 1 and min(self._rises) > 0 and ahead <= reserved / 2:
+            room = contextlib.suppress(torch.OutOfMemoryError)
+            with room, on_side_stream(self.device), self._allocating():
+                super().take([ahead])
+        self._last_size = self.reserved()
 
     def unpin(self, block: UntypedStorage) -> bool:
         if self._owns(block):
