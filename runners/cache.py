@@ -14,10 +14,10 @@ import torch
 
 from torchquilt.regions.history import History
 from torchquilt.runners.buffers.inputs import Key
-from torchquilt.runners.buffers.layout import address
+from torchquilt.runners.buffers.layout import address, storage_id
 from torchquilt.runners.buffers.pool import Pool
 from torchquilt.runners.capture import Capture
-from torchquilt.runners.driver import GraphDriver
+from torchquilt.runners.driver import GraphDriver, MovableRecording
 from torchquilt.runners.policy import reasons
 
 
@@ -61,6 +61,20 @@ class Slot:
     def left_by(self, args: Sequence[Any]) -> list[tuple[int, int]]:
         """The inputs that are no longer where it uses them, with those addresses."""
         return [(i, at) for i, at in self.static_addresses.items() if address(args[i]) != at]
+
+    def follow(self, args: Sequence[Any], moved: Sequence[int]) -> bool:
+        """Use these static inputs at their new addresses. Returns whether that could be done."""
+        capture = self.capture
+        if not isinstance(capture.recording, MovableRecording):
+            return False
+        with torch.inference_mode(False):
+            places = capture.inputs.follow(args, moved)
+        if places:
+            capture.recording.move(places)
+            self.replays_at_move = capture.replays
+            self.static_addresses.update((i, address(args[i])) for i in moved)
+            self.storages = frozenset(storage_id(args[i]) for i in self.static_addresses)
+        return bool(places)
 
     def lent_storages(self) -> list[int]:
         """The ids of the storages that it lends."""

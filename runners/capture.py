@@ -20,7 +20,7 @@ from torchquilt.runners.buffers.inputs import Allocate, Inputs
 from torchquilt.runners.buffers.outputs import Outputs
 from torchquilt.runners.buffers.pool import Pool
 from torchquilt.runners.buffers.reuse import Reuse
-from torchquilt.runners.driver import RECORDING, MovableRecording, Uncapturable
+from torchquilt.runners.driver import RECORDING, Uncapturable
 from torchquilt.runners.policy.plan import InputMode, Plan
 
 
@@ -133,16 +133,6 @@ class Capture(Displayed):
             work = partial(consumer(function), reuse.args)
             self.recording = pool.driver.record(work, (), pool.device, pool.handle)
             return reuse.survivors()
-
-    def follow(self, args: Sequence[Any], moved: Sequence[int]) -> bool:
-        """Use these static inputs at their new addresses. Returns whether that could be done."""
-        if not isinstance(self.recording, MovableRecording):
-            return False
-        with torch.inference_mode(False):
-            places = self.inputs.follow(args, moved)
-        if places:
-            self.recording.move(places)
-        return bool(places)
 
     def release(self) -> None:
         """Free the memory. Results that someone still holds stay valid; the counters stay too."""

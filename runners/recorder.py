@@ -89,10 +89,7 @@ class Recorder:
             has_paid = capture.replays - slot.replays_at_move >= PAID
             is_alone = not (self._linked or capture.pool.loans.still_out(capture.spared))
             are_arguments = {ports[i].origin for i in moved} == {Origin.ARGUMENT}
-            if has_paid and is_alone and are_arguments and capture.follow(args, moved):
-                slot.replays_at_move = capture.replays
-                slot.static_addresses.update((i, address(args[i])) for i in moved)
-                slot.storages = frozenset(storage_id(args[i]) for i in slot.static_addresses)
+            if has_paid and is_alone and are_arguments and slot.follow(args, moved):
                 return slot if replayer.fits(slot, args) else None
         return None
 

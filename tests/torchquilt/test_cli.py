@@ -8,7 +8,7 @@ import torch
 
 import torchquilt as tq
 from torchquilt.cli import main
-from torchquilt.runners.capture import Capture
+from torchquilt.runners.buffers.outputs import Outputs
 
 
 def run(capsys, *argv):
@@ -99,8 +99,8 @@ def test_doctor_replays_a_model_and_a_missing_compiler_is_only_a_note(monkeypatc
 
 
 def test_doctor_fails_when_a_replay_gives_wrong_numbers(capsys, monkeypatch):
-    replay = Capture.replay
-    monkeypatch.setattr(Capture, "replay", lambda *args: [each + 1 for each in replay(*args)])
+    hand_out = Outputs.hand_out
+    monkeypatch.setattr(Outputs, "hand_out", lambda *args: [each + 1 for each in hand_out(*args)])
     status, text, _ = run(capsys, "doctor")
     assert status == 1 and "failed   replay on cpu" in text
 

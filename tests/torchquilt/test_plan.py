@@ -24,13 +24,20 @@ def test_a_model_far_larger_than_memory_is_planned_for_cuda():
     assert {port["device"] for port in ports.values()} == {"cuda:0"}
     assert [name for name, port in ports.items() if not port["static"]] == ["input_ids"]
     assert ports["model.layers.3.mlp.up_proj.weight"]["bytes"] == 2**38
-    assert str(report).startswith("Plan for cuda: 6 regions (3 distinct) in 1 graph; 6 capturable")
+    assert str(report).startswith("Plan for cuda: 9 regions (4 distinct) in 1 graph; 9 capturable")
     assert not any(report.to_dict()["stats"][key] for key in ("compiled_regions", "captures"))
 
 
-def test_a_plan_for_training_has_the_regions_and_masks_of_a_real_run(trained):
+def test_a_plan_for_training_has_the_regions_and_masks_of_a_real_run():
+    """Named blocks are cut at their edges on either device, so the CPU's run can stand for it."""
     model, inputs = models.llama(4)
-    plan, real = tq.plan(model, kwargs=inputs()).to_dict(), trained.explain().to_dict()
+    passes = [tq.ShareRepeats("LlamaDecoderLayer"), tq.CUDAGraphRunner()]
+    trained = tq.compile(model, passes)
+    for _ in range(4):
+        trained(**inputs()).logits.sum().backward()
+    assert trained.stats.replays
+    plan = tq.plan(model, kwargs=inputs(), transforms=passes).to_dict()
+    real = trained.explain().to_dict()
     for key, field in (("regions", "name"), ("steps", "name"), ("sharing", "regions")):
         assert [each[field] for each in plan[key]] == [each[field] for each in real[key]]
     for planned, ran in zip(plan["steps"], real["steps"], strict=True):

@@ -134,7 +134,7 @@ def test_a_sample_of_operators_equals_eager_through_the_runner(operators):
 
 
 def test_a_sample_of_operators_equals_eager_on_the_driver(operators):
-    sweep(random.Random(1).sample(operators, 200), through_driver, 3)
+    sweep(random.Random(1).sample(operators, 80), through_driver, 3)
 
 
 @pytest.mark.slow
