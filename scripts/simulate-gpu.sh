@@ -47,6 +47,8 @@ export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$venv/inductor}
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$venv/triton}
 export TORCHQUILT_CACHE_DIR=${TORCHQUILT_CACHE_DIR:-$venv/torchquilt}
 export TORCHINDUCTOR_COMPILE_THREADS=1
+# The packages were installed with no bytecode, and each process would compile torch's again.
+export PYTHONPYCACHEPREFIX=$venv/bytecode PYTHONDONTWRITEBYTECODE=
 # Seeing a GPU, transformers would fetch kernels for it from the hub, and run them.
 export USE_HUB_KERNELS=NO
 exec python "$@"

@@ -25,7 +25,9 @@ def _model_at_hand():
 
 
 @pytest.mark.usefixtures("_model_at_hand")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [NAMES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[1:])]
+)
 def test_a_notebook_runs_and_shows_a_quilt(name, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     execute = runpy.run_path(str(ROOT / "scripts/notebooks.py"))["execute"]

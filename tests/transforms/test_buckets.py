@@ -59,6 +59,7 @@ def test_a_masked_sequence_gives_eagers_result(device):
         tokens = torch.randint(1, 128, (2, length), device=device)
         got, wanted = twins.both(input_ids=tokens, attention_mask=torch.ones_like(tokens))
         assert_close(got.to_tuple(), wanted.to_tuple())
+        del got  # on CUDA, a result that is suddenly kept costs a capture
     assert (twins.stats.captures, twins.stats.replays) == (1, 3)
 
 
