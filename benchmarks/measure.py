@@ -118,7 +118,7 @@ def _cold(case: Case, contestant: str) -> dict[str, Any]:
     fixed = timed(lambda: _warm_up(CONTESTANTS[contestant](trivial), case.device))
     model = workload.own_model()
     workload.own_model = lambda: model  # copying it is no part of compiling
-    workload.model = None
+    workload.model = model  # and the original is freed
     with Peak(case.device) as compiling:
         start = time.perf_counter()
         entry = CONTESTANTS[contestant](workload)
