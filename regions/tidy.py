@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph
 
 from torchquilt.regions.effects import dependencies
+from torchquilt.regions.symbols import size_holders
 
 aten = torch.ops.aten
 #: The keys of ``node.meta`` that say where in the model a node came from.
@@ -29,8 +30,20 @@ def tidy(graph: Graph) -> None:
     # These zeros have no memory, and a compiled region that reads them would crash.
     for node in graph.find_nodes(op="call_function", target=aten._efficientzerotensor.default):
         node.target = aten.zeros.default
+    _merge_equal_sizes(graph)
     _settle_group_norm_layouts(graph)
     _hoist_writes(graph)
+
+
+def _merge_equal_sizes(graph: Graph) -> None:
+    """Read each dynamic size from one input, though each layer of a cache may bring it again."""
+    inputs = graph.find_nodes(op="placeholder")
+    holders = size_holders(inputs)
+    for node in inputs:
+        value = node.meta.get("val")
+        holder = holders.get(value.node.expr, node) if isinstance(value, torch.SymInt) else node
+        if holder is not node:
+            node.replace_all_uses_with(holder)
 
 
 def _settle_group_norm_layouts(graph: Graph) -> None:

@@ -24,6 +24,7 @@ from torchquilt.regions.display import Table
 from torchquilt.regions.program import Direction, Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.scope import Observer, Scope, Stats
+from torchquilt.runners.collector import collected_once
 from torchquilt.transforms.toolkit.blame import blamed_for_edits
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
@@ -78,12 +79,13 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
 
     def compile_aten(direction: Direction, graph_module: GraphModule) -> Boxed:
         """Called for the forward at once, and for the backward when that is first needed."""
-        inline_blocks(graph_module)
-        program = lowering.program_of(direction, graph_module)
-        with dynamo.lazy_graph_modules(False):
-            pipeline.run_stages(program, Stage.PARTITION, Stage.COMPILE)
-            pair_with_forward(program)
-            return lowering.finish(program)  # WRAP, where a loaded program joins in
+        with collected_once():
+            inline_blocks(graph_module)
+            program = lowering.program_of(direction, graph_module)
+            with dynamo.lazy_graph_modules(False):
+                pipeline.run_stages(program, Stage.PARTITION, Stage.COMPILE)
+                pair_with_forward(program)
+                return lowering.finish(program)  # WRAP, where a loaded program joins in
 
     opened = open_blocks(traced.graph_module, pipeline)
     traced.examples = inputs

@@ -43,6 +43,7 @@ from torchquilt.guards.lookups import lookup_guards
 from torchquilt.guards.paths import LOCALS, MODEL, Locals, Values
 from torchquilt.regions.scope import Trace, log
 from torchquilt.runners import stamps
+from torchquilt.runners.collector import collected_once
 
 #: How many versions of one function are traced. Calls that fit none of them then run eagerly.
 MAX_VERSIONS = 32
@@ -142,7 +143,8 @@ class Tracer:
             scope.run_as_python(where, f"traced {MAX_VERSIONS} times, and {what} has changed again")
             return None
         try:
-            frame = self._trace(call)
+            with collected_once():
+                frame = self._trace(call)
         except Exception as error:
             # If the fault is the model's, Python raises it when it runs the function.
             self.skipped[call.code] = skipped_for(error, fullgraph=self.fullgraph)

@@ -33,9 +33,10 @@ def lookup_guards(
     tensor_methods: Collection[str],
 ) -> list[Guard]:
     """What ``guards`` leave out, for a trace of ``traced_code`` that calls ``tensor_methods``."""
-    found = shadow_guards(guards, values)
+    read = _registered_names(guards)
+    found = _unshadowed(read, values)
     names: dict[type, set[str]] = defaultdict(set)
-    for path, registered in _registered_names(guards).items():
+    for path, registered in read.items():
         if isinstance(module := values[path], torch.nn.Module):
             names[type(module)] |= registered
     traced = set(traced_code)
@@ -65,9 +66,13 @@ def lookup_guards(
 
 def shadow_guards(guards: Iterable[Guard], values: Values) -> list[Guard]:
     """That no attribute hides a submodule, a parameter or a buffer which ``guards`` read."""
+    return _unshadowed(_registered_names(guards), values)
+
+
+def _unshadowed(read: dict[Path, set[str]], values: Values) -> list[Guard]:
     return [
         Guard((*path, "{0}.__dict__"), "lacks all", unshadowed)
-        for path, registered in _registered_names(guards).items()
+        for path, registered in read.items()
         if isinstance(values[path], torch.nn.Module)
         and (unshadowed := frozenset(registered.difference(vars(values[path]))))
     ]

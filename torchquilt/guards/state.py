@@ -155,7 +155,13 @@ def _told(fact: Any, places: Sequence[Place]) -> str:
 
 def is_plain(value: Any) -> bool:
     """Whether ``value`` is a constant that its type and ``repr`` say all about."""
-    return isinstance(value, _PLAIN) and not isinstance(value, enum.Enum)
+    cls: Any = type(value)
+    return _is_plain_class(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_class(cls: Any) -> bool:
+    return issubclass(cls, _PLAIN) and not issubclass(cls, enum.Enum)
 
 
 def has_identity(value: Any) -> bool:
@@ -166,7 +172,7 @@ def has_identity(value: Any) -> bool:
 def is_open(value: Any) -> bool:
     """Whether all of the state of ``value`` is in its parts."""
     cls: Any = type(value)
-    return value is not ABSENT and not is_plain(value) and _is_open_class(cls)
+    return value is not ABSENT and not _is_plain_class(cls) and _is_open_class(cls)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -230,7 +236,8 @@ def key_text(key: Any, name_of_key: Callable[[Any], str] = _by_address) -> str:
 def _attributes(value: Any) -> dict[str, Any]:
     found = {}
     for base in type(value).__mro__:
-        found.update({name: getattr(value, name) for name in _FIELDS.get(base, ())})
+        for name in _FIELDS.get(base, ()):
+            found[name] = getattr(value, name)
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(slot, types.MemberDescriptorType):
                 with contextlib.suppress(AttributeError):  # a slot that is not set

@@ -102,7 +102,9 @@ class Batch:
         is_described = not region.is_dynamic or region in self._assumptions
         if not is_described or inductor.config.force_disable_caches or not self._is_portable:
             return None
-        return "\n".join([self._context, *gpu_kinds(_devices(region)).values(), *region.structure])
+        ranges = [self._assumptions[region].ranges] if region.is_dynamic else []
+        kinds = gpu_kinds(_devices(region)).values()
+        return "\n".join([self._context, *kinds, *ranges, *region.structure])
 
     def _load(self, region: Region) -> CompiledRegion | None:
         data = (key := self._key(region)) and self._disk.get(key)

@@ -19,10 +19,21 @@ def shortcuts() -> Iterator[None]:
     general = inductor.cpp_codegen.stride_at_vec_range
 
     def stride(index: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-        terms = index.as_coefficients_dict()
-        if all(term.is_Symbol or term == 1 for term in terms):
-            return index.coeff(variable)
-        return general(index, variable, *args, **kwargs)
+        found = linear_stride(index, variable)
+        return general(index, variable, *args, **kwargs) if found is None else found
 
     with collector_paused(), dynamo.replaced(inductor.cpp_codegen, "stride_at_vec_range", stride):
         yield
+
+
+def linear_stride(index: Any, variable: Any) -> Any:
+    """By how much ``index`` grows with ``variable``; None unless it is plainly linear in that."""
+    import sympy  # type: ignore[import-untyped]
+
+    if not isinstance(index, sympy.Expr):  # a comparison
+        return None
+    parts = (term.as_independent(variable, as_Add=False) for term in sympy.Add.make_args(index))
+    varying = [(factor, rest) for factor, rest in parts if rest.has(variable)]
+    if any(rest != variable for _, rest in varying):
+        return None
+    return sympy.Add(*(factor for factor, _ in varying))

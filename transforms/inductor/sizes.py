@@ -32,6 +32,8 @@ class Assumptions:
         guards = self._shape_env.guards
         self._known = [self._shape_env.replace(guard.expr) for guard in guards]
         self._seen = len(guards)
+        #: Part of the key: to adopt narrower ranges would refuse sizes that were declared.
+        self.ranges = str([self._shape_env.var_to_range[size] for size in self._sizes])
 
     def settle(self) -> None:
         """Add what the compiler guarded on."""

@@ -70,6 +70,11 @@ def alone(region: Region, settings: Mapping[str, Any]) -> Iterator[tuple[Any, li
 
 
 def _like(value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        # Once two sizes are known to be equal, one symbol stands for both. Inductor would bind
+        # this input to the symbol that it first had, and then use the other.
+        size = value.node
+        return size.shape_env.create_symintnode(size.expr, hint=size.hint)
     if not isinstance(value, torch.Tensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)

@@ -1,19 +1,23 @@
 import copy
 import json
 import pickle
+import random
 import subprocess
 import sys
 import warnings
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._sympy.functions import FloorDiv
 
 import torchquilt as tq
 from torchquilt._compat import inductor
 from torchquilt.transforms.inductor import CompiledRegion, batch
+from torchquilt.transforms.inductor.shortcuts import linear_stride
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("error::torchquilt.QuiltWarning")
@@ -45,6 +49,30 @@ def test_compiling_leaves_torch_as_it_was():
     before = inductor.cpp_codegen.stride_at_vec_range, inductor.config.get_config_copy()
     tq.compile(lambda a, b: a @ b, [tq.Inductor()])(torch.eye(2), torch.eye(2))
     assert (inductor.cpp_codegen.stride_at_vec_range, inductor.config.get_config_copy()) == before
+
+
+def test_the_shortcut_to_a_stride_agrees_with_sympy_or_declines():
+    x, y, size = sympy.symbols("x y size", integer=True, nonnegative=True)
+    factors = [1, 3, x, x, y, size, size + 1, x + 2, FloorDiv(x, 4), FloorDiv(y, 4), x % size]
+    draw, answered = random.Random(0), 0
+    for _ in range(200):
+        index = sympy.Add(*(sympy.Mul(*draw.choices(factors, k=2)) for _ in range(3)))
+        if (stride := linear_stride(index, x)) is not None:
+            assert sympy.expand(index.subs(x, x + 1) - index - stride) == 0, index
+            answered += 1
+    assert answered > 20
+
+
+def test_a_size_that_turns_out_to_equal_another_is_still_an_input():
+    def padded(x, y, n):
+        ones = x.new_ones(n)
+        return ones.cumsum(0) * 2, x + y + ones
+
+    fast = tq.compile(padded, [tq.SplitAt(aten.cumsum), tq.Inductor()], dynamic=True)
+    for n in 5, 7:
+        x, y = torch.randn(2, n)
+        assert_close(fast(x, y.clone(), n), padded(x, y, n))
+    assert set(compilers(fast)) == {"Inductor"}
 
 
 def test_random_draws_are_eagers_even_when_unused_or_transposed():

@@ -148,6 +148,9 @@ class Site:
         self.__name__ = "repeated_block"
         _sites[self.number] = self
 
+    def __repr__(self) -> str:
+        return self.__name__  # torch asks for it each time that it runs the node
+
     def __call__(self, *given: Any) -> Sequence[torch.Tensor]:
         tensors = given[len(self.block.sizes) :]
         is_real = all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors)
