@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchquilt as tq
 
@@ -264,3 +265,43 @@ def test_a_loop_over_attributes_sees_one_that_is_added_later(read):
     own.second = 3.0
     assert torch.equal(fast(x), x * read(own))
     assert fast.stats.traces == 2
+
+
+@pytest.mark.parametrize("caller", ["model", "function", "after a break"])
+def test_a_global_that_is_defined_later_hides_the_builtin(caller):
+    source = "def scale(x): return x * max(2, 3)\ndef late(x): print(end=''); return x * max(2, 3)"
+    exec(source, space := {"__name__": "notebook"})
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return space["scale"](x)
+
+    called = {"model": Model(), "function": space["scale"], "after a break": space["late"]}
+    fast, x = tq.compile(called[caller], []), torch.ones(2)
+    assert [fast(x).tolist() for _ in range(3)] == [[3, 3]] * 3
+    space["max"] = min
+    assert fast(x).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["__call__", "_call_impl", "__getattr__"])
+def test_a_patch_of_every_module_is_followed(name, monkeypatch):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)
+    fast, plain = tq.compile(model, []), getattr(nn.Module, name)
+
+    def doubled(module, *args):
+        result = plain(module, *args)
+        return result * 2 if type(module) is nn.Linear else result
+
+    before = [fast(x) for _ in range(3)][-1]
+    monkeypatch.setattr(nn.Module, name, doubled)
+    assert not torch.equal(model(x), before)
+    assert_close(fast(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_of_constants_gives_its_weights_no_gradient():
+    inner, outer = nn.Linear(2, 2), nn.Linear(2, 2)
+    fast = tq.compile(lambda x: outer(checkpoint(inner, x, use_reentrant=True)).sum(), [])
+    fast(torch.ones(2)).backward()
+    assert inner.weight.grad is None
+    assert outer.weight.grad is not None

@@ -34,11 +34,13 @@ from torchquilt.front.tracing.frame import (
     tracing,
 )
 from torchquilt.front.tracing.handlers import handlers_honoured
+from torchquilt.front.tracing.identity import identity_noted
 from torchquilt.front.tracing.mistraced import meanings_kept
 from torchquilt.front.tracing.python_state import break_graph, python_state_followed
 from torchquilt.front.tracing.recurrent import recurrent_layers_unrolled
 from torchquilt.guards.check import Failure, first_accepting, is_untraceable, settings
 from torchquilt.guards.extract import Extraction, in_order
+from torchquilt.guards.identity import identity_guards
 from torchquilt.guards.lookups import lookup_guards
 from torchquilt.guards.paths import LOCALS, MODEL, Locals, Values
 from torchquilt.regions.scope import Trace, log
@@ -183,6 +185,7 @@ class Tracer:
             self._sizes_seen = collections.defaultdict(dynamo.pgo.CodeState)
         graphs: dict[str, str] = {}
         tensor_methods: set[str] = set()
+        containers: set[type] = set()
 
         def compile_graph(graph_module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
             run, name = self.backend.compile(graph_module, inputs, names)
@@ -197,6 +200,7 @@ class Tracer:
                 handlers_honoured(self._object),
                 meanings_kept(self._object),
                 methods_noted(tensor_methods),
+                identity_noted(containers, self._object),
                 attributes_noted(self.attributes_read),
                 recurrent_layers_unrolled(),
                 contextlib.nullcontext() if self.traces_optimizer else steps.intercepting(),
@@ -213,7 +217,8 @@ class Tracer:
         traced_code = tuple({*output.tracing_context.traced_code, *block_code})
         values = Values({**guards.roots, LOCALS: call.locals})
         lookups = lookup_guards(guards.guards, values, traced_code, tensor_methods)
-        guards.guards = in_order([*guards.guards, *lookups])
+        ties, guards.distinct = identity_guards(guards.guards, values, containers)
+        guards.guards = in_order([*guards.guards, *lookups, *ties])
         output.local_scope = {}
         if not guards.holds(call.locals):
             failure = guards.failure(call.locals)

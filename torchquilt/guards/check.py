@@ -101,7 +101,7 @@ class Guards:
     ambient: Ambient
     #: Conditions on dynamic sizes, as Python expressions over ``L`` and ``G``.
     sizes: Sequence[str] = ()
-    #: Tensors that the trace took to be different objects.
+    #: What the trace took to be different objects.
     distinct: Sequence[Path] = ()
     #: The frame's globals ``G``, and ``objects`` that paths start from but no name leads to.
     roots: dict[str, Any] = field(default_factory=dict)
@@ -148,8 +148,12 @@ class Guards:
     def _first_failure(self, values: Values, local: Locals) -> Failure | None:
         if failure := first_failure(self.guards, values):
             return failure
-        if len({id(values[path]) for path in self.distinct}) < len(self.distinct):
-            return Failure("the tensors", "different objects", "one tensor twice")
+        first: dict[int, Path] = {}
+        for path in self.distinct:
+            if (other := first.setdefault(id(values[path]), path)) != path:
+                return Failure(
+                    expression(path), f"another object than {expression(other)}", "that one"
+                )
         names = {**vocabulary(), **self.roots, LOCALS: local} if self.sizes else {}
         for condition in self.sizes:
             try:

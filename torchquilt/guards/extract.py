@@ -37,6 +37,10 @@ def CACHED_RESULT(builder: Any, guard: Any, arguments: str) -> None:
     """A kind of guard of our own, on what a cached function returns for ``arguments``."""
 
 
+def NO_SUCH_GLOBAL(builder: Any, guard: Any, name: str) -> None:
+    """Another, on the global that would hide the builtin ``name``."""
+
+
 class Extraction:
     """The guards of one finished trace. ``output`` is Dynamo's ``OutputGraph``."""
 
@@ -83,13 +87,7 @@ class Extraction:
     def guards(self, traced: Any, code: types.CodeType, settings: dict[str, Any]) -> Guards:
         """All of the frame's guards. ``traced`` is the ``DynamoOutput`` for ``code``."""
         ours, foreign = self.translate()
-        tensors = dict.fromkeys(guard.path for guard in ours if guard.kind == "tensor")
-        distinct = {
-            id(self.values[path]): path
-            for path in tensors
-            if not isinstance(self.values[path], torch.nn.Parameter) and "___" not in path[-1]
-        }
-        guards = Guards(in_order(ours), Ambient(settings), (), [*distinct.values()], self.roots)
+        guards = Guards(in_order(ours), Ambient(settings), roots=self.roots)
         sizes = [guard for guard in self._output.guards if guard.create_fn_name() == "SHAPE_ENV"]
         shape_env = self._output.shape_env
         if foreign or shape_env.var_to_range:
@@ -156,6 +154,10 @@ class Extraction:
             source = source.base if isinstance(source, dynamo.source.NNModuleSource) else source
             source, given = source.base, {"attr": getattr(source, "member", "__code__")}
         path = self.path(source)
+        if kind == "NO_SUCH_GLOBAL":
+            is_module = isinstance(self.values[home := path[:-1]], types.ModuleType)
+            yield Guard((*home, "{0}.__dict__") if is_module else home, "lacks", given["name"])
+            return
         value = self.values[path]
         if kind == "CLOSURE_MATCH" and type(value) is types.FunctionType:
             yield Guard((*path, "{0}.__code__"), "is", Identity(value.__code__))

@@ -22,6 +22,8 @@ _PROTOCOLS = (
     *("__call__", "__getattr__", "__getattribute__", "__setattr__", "__bool__", "__len__"),
     *("__iter__", "__getitem__", "__contains__", "__eq__", "__torch_function__"),
 )
+#: The same for ``nn.Module`` itself, where torch patches other methods for good when it traces.
+_MODULE_PROTOCOLS = ("__call__", "_call_impl", "__getattr__", "__setattr__")
 _REGISTRIES = ("{0}._modules", "{0}._parameters", "{0}._buffers")
 _HOME = "module('torch.nn.modules.module')"
 
@@ -61,6 +63,10 @@ def lookup_guards(
         for name in GLOBAL_HOOKS:
             hooks = getattr(torch.nn.modules.module, name)
             found.append(Guard((_HOME, f"{{0}}.{name}"), "length", len(keys_of(hooks))))
+        for name in _MODULE_PROTOCOLS:
+            if code := code_of(vars(torch.nn.Module)[name]):
+                method = (_HOME, "{0}.Module", "class_dict({0})", f"{{0}}[{name!r}]")
+                found.append(Guard((*method, "{0}.__code__"), "is", Identity(code)))
     return found
 
 

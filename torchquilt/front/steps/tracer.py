@@ -5,7 +5,6 @@ with the reason, and Python runs that call.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -46,7 +45,6 @@ class StepTracer:
     def intercepting(self) -> Iterator[None]:
         """For the length of one trace, under the compile lock."""
         kinds, translator = dynamo.variables, dynamo.symbolic_convert.InstructionTranslatorBase
-        builder = dynamo.builder
         inline, attribute = translator.inline_user_function_return, optim.Variable.var_getattr
 
         def call(tx: Any, function: Any, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
@@ -61,9 +59,6 @@ class StepTracer:
             dynamo.replaced(translator, "inline_user_function_return", call),
             dynamo.replaced(kinds.TensorVariable, "method_backward", backward),
             dynamo.replaced(optim.Variable, "var_getattr", _attribute_of(attribute)),
-            dynamo.replaced(
-                builder, "make_dupe_guard", _guarding_identity(builder.make_dupe_guard)
-            ),
         ):
             yield
 
@@ -219,18 +214,6 @@ def _attribute_of(dynamos: Callable[..., Any]) -> Callable[..., Any]:
         return kinds.UserMethodVariable(method, variable, source=source)
 
     return attribute
-
-
-def _guarding_identity(make_guard: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """That the model's weight is the optimizer's. Dynamo compares no global with a local."""
-
-    def make(source: Any, first: Any) -> Any:
-        names = [each.name for each in (source, first) if each is not None]
-        if len(set(names)) == 2 and any(optim.GLOBAL_NAME in name for name in names):
-            return functools.partial(dynamo.GuardBuilder.DUPLICATE_INPUT, source_b=first)
-        return make_guard(source, first)
-
-    return make
 
 
 def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:

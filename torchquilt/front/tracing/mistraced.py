@@ -36,10 +36,12 @@ def meanings_kept(object_to: Objection) -> Iterator[None]:
 
     def call_function(tx: Any, function: Any, args: Any, kwargs: Any) -> None:
         # Dynamo writes a dictionary's new items back, and not its new order.
-        members = vars(function.unwrap())
+        members = vars(function.realize())
         name = getattr(members.get("descriptor"), "__name__", members.get("name"))
         if name == "move_to_end" and getattr(members.get("obj"), "source", None):
             object_to(tx, "it reorders an OrderedDict that outlives the call")
+        if _cuts_gradients(function.realize(), args, kwargs):
+            object_to(tx, "a reentrant checkpoint has no argument that needs a gradient")
         call(tx, function, args, kwargs)
 
     with (
@@ -51,3 +53,14 @@ def meanings_kept(object_to: Objection) -> Iterator[None]:
         dynamo.replaced(dynamo.OutputGraph, "create_proxy", create_proxy),
     ):
         yield
+
+
+def _cuts_gradients(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this is a checkpoint whose weights get no gradient in eager."""
+    kinds = dynamo.variables
+    if type(function) is not kinds.higher_order_ops.CheckpointHigherOrderVariable:
+        return False
+    reentrant = kwargs.get("use_reentrant")
+    if not torch.is_grad_enabled() or (reentrant and reentrant.as_python_constant() is False):
+        return False
+    return not any(isinstance(each, kinds.TensorVariable) and each.requires_grad for each in args)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.guards.extract import CACHED_RESULT
+from torchquilt.guards.extract import CACHED_RESULT, NO_SUCH_GLOBAL
 
 #: Told, in a trace, why the present line should run as Python. It may break the graph.
 Objection = Callable[[Any, str], None]
@@ -36,6 +36,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
     objects, look_up = kinds.user_defined, "getitem_const_raise_exception_if_absent"
     loggers = kinds.misc.LoggingLoggerVariable
     effects = dynamo.side_effects.SideEffects
+    frames = dynamo.symbolic_convert.InstructionTranslatorBase
     dynamo.forget_slots_of_classes()
     with (
         dynamo.config.patch(use_numpy_random_stream=True),
@@ -47,6 +48,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
         dynamo.replaced(effects, "track_mutable", _keeping_maxlen(effects.track_mutable)),
         dynamo.replaced(objects, "call_random_fn", _taken_back(objects.call_random_fn)),
         dynamo.replaced(mapping, look_up, _guarding_absence(getattr(mapping, look_up))),
+        dynamo.replaced(frames, "load_builtin", _guarding_builtins(frames.load_builtin)),
     ):
         yield
 
@@ -105,6 +107,24 @@ def _guarding_absence(look_up: Callable[..., Any]) -> Callable[..., Any]:
         return look_up(variable, tx, key)
 
     return guarded
+
+
+def _guarding_builtins(load: Callable[..., Any]) -> Callable[..., Any]:
+    """A global that is defined later, such as a notebook's own ``round``, hides the builtin."""
+    guarded: set[tuple[Any, int, str]] = set()
+
+    def load_builtin(tx: Any, instruction: Any) -> None:
+        name = instruction.argval
+        is_torchs = str(tx.f_globals.get("__name__")).startswith("torch.")
+        if not is_torchs and (key := (tx.output.root_tx, id(tx.f_globals), name)) not in guarded:
+            guarded.add(key)
+            source = dynamo.source.GlobalSource(name)
+            if tx.f_globals is not tx.output.global_scope:
+                source = tx.get_globals_source_and_value(name)[2]
+            dynamo.install_guard(source.make_guard(functools.partial(NO_SUCH_GLOBAL, name=name)))
+        load(tx, instruction)
+
+    return load_builtin
 
 
 def _honouring_caches(trace_through: Callable[..., Any], object_to: Objection) -> Any:

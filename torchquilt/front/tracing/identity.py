@@ -1,0 +1,71 @@
+"""Note where a trace depends on which object is which, so that ``guards/identity.py`` guards it."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torchquilt._compat import dynamo
+from torchquilt.front.tracing.python_state import Objection
+
+
+@contextlib.contextmanager
+def identity_noted(types: set[type], object_to: Objection) -> Iterator[None]:
+    """Add to ``types`` those of the containers that are written to or compared with ``is``.
+
+    For the length of one trace, under the compile lock.
+    """
+    convert, effects = dynamo.symbolic_convert, dynamo.side_effects.SideEffects
+    translator, handlers = convert.InstructionTranslatorBase, convert.compare_op_handlers
+    write, call = effects.mutation, translator.call_function
+    guard_alias = dynamo.builder.make_dupe_guard
+
+    def compared(tx: Any, left: Any, right: Any) -> None:
+        if None in (left.source, right.source) or left.source == right.source:
+            return
+        if (cls := _type_of(left)) is _type_of(right):
+            types.add(cls)
+            # Dynamo makes a variable for each way to a tuple, and takes them for two tuples.
+            if issubclass(cls, tuple):
+                object_to(tx, "it asks whether two tuples are one object")
+
+    def mutation(owner: Any, variable: Any) -> None:
+        if variable.source is not None:
+            types.add(_type_of(variable))
+        write(owner, variable)
+
+    def compare(name: str, tx: Any, sides: Any, kwargs: Any) -> Any:
+        compared(tx, *sides)
+        return handlers[name](tx, sides, kwargs)
+
+    def call_function(tx: Any, function: Any, args: Any, kwargs: Any) -> None:
+        builtin = vars(function.realize()).get("fn")
+        if (builtin is operator.is_ or builtin is operator.is_not) and len(args) == 2:
+            compared(tx, *args)
+        call(tx, function, args, kwargs)
+
+    def make_dupe_guard(source: Any, earlier: Any) -> Any:
+        guard = guard_alias(source, earlier)
+        if guard is None and earlier is not None and earlier != source:
+            # Dynamo compares no global with a local.
+            return functools.partial(dynamo.GuardBuilder.DUPLICATE_INPUT, source_b=earlier)
+        return guard
+
+    noting = {name: functools.partial(compare, name) for name in ("is", "is not")}
+    with (
+        dynamo.replaced(effects, "mutation", mutation),
+        dynamo.replaced(convert, "compare_op_handlers", handlers | noting),
+        dynamo.replaced(translator, "call_function", call_function),
+        dynamo.replaced(dynamo.builder, "make_dupe_guard", make_dupe_guard),
+    ):
+        yield
+
+
+def _type_of(variable: Any) -> type:
+    """``object`` stands for whatever Dynamo knows no type of."""
+    try:
+        cls: type = variable.python_type()
+    except NotImplementedError:
+        return object
+    return cls
