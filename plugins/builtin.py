@@ -9,6 +9,7 @@ from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
+from torchquilt.transforms.quantize_weights import QuantizeWeights
 from torchquilt.transforms.recompute import Recompute
 from torchquilt.transforms.remove_dead_code import RemoveDeadCode
 from torchquilt.transforms.remove_duplicates import RemoveDuplicates
@@ -21,7 +22,7 @@ from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.toolkit.transform import Transform
 
 _PASSES = (
-    *(Buckets, ReplacePattern, MergeLinears, Recompute),
+    *(Buckets, ReplacePattern, MergeLinears, QuantizeWeights, Recompute),
     *(RemoveDeadCode, RemoveDuplicates, FoldConstants, CastRegions),
     *(ShareRepeats, SplitAt, SplitByModule, Inductor),
     *(CUDAGraphRunner, CheckNaN, TimeRegions),

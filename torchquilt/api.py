@@ -28,6 +28,7 @@ from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
+from torchquilt.transforms.quantize_weights import QuantizeWeights
 from torchquilt.transforms.recompute import Recompute
 from torchquilt.transforms.remove_dead_code import RemoveDeadCode
 from torchquilt.transforms.remove_duplicates import RemoveDuplicates
@@ -47,6 +48,7 @@ from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.regroup import make_region, merge_regions, split_region
+from torchquilt.transforms.toolkit.spelling import arguments_of
 from torchquilt.transforms.toolkit.transform import Stage, Transform
 from torchquilt.version import __version__
 from torchquilt.views.report import Report
@@ -71,6 +73,7 @@ __all__ = [
     "Pipeline",
     "Port",
     "Program",
+    "QuantizeWeights",
     "QuiltError",
     "QuiltWarning",
     "Recompute",
@@ -89,6 +92,7 @@ __all__ = [
     "TransformError",
     "__version__",
     "aot_compile",
+    "arguments_of",
     "backend",
     "checkpoint",
     "compare",

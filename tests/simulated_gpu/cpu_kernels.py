@@ -106,7 +106,29 @@ def _depthwise_convolution(x, weight, kernel_size, bias, stride, padding, dilati
     return torch.conv2d(x, weight, bias, stride, padding, dilation, groups=x.shape[1])
 
 
+def _int8_product(x, rows, scales):
+    """CUDA's kernel gives float32 for any input, although its fake one says otherwise."""
+    assert x.dtype is torch.float32
+    return x @ rows.float().T * scales
+
+
+def _pack_int4(pairs, tiles):
+    """The sizes of CUDA's packing. Its order is private to the two kernels."""
+    return pairs.contiguous().view(torch.int32).view(len(pairs) // 8, -1, 32, tiles // 2)
+
+
+def _int4_product(x, packed, group, scales_and_middles):
+    assert x.dtype is scales_and_middles.dtype is torch.bfloat16
+    pairs = packed.view(torch.uint8).view(len(packed) * 8, -1)
+    rounded = torch.stack([pairs >> 4, pairs & 15], 2).view(len(pairs), -1, group)
+    scales, middles = scales_and_middles.transpose(0, 1).float().split(1, 2)
+    return x.float() @ ((rounded.float() - 8) * scales + middles).flatten(1).T
+
+
 _STAND_INS = {
+    aten._weight_int8pack_mm.default: _int8_product,
+    aten._convert_weight_to_int4pack.default: _pack_int4,
+    aten._weight_int4pack_mm.default: _int4_product,
     aten._scaled_dot_product_efficient_attention.default: _efficient,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
     aten._scaled_dot_product_flash_attention.default: _flash,

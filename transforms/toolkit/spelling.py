@@ -135,6 +135,14 @@ def spelling_of(node: Node) -> Spelling:
     return Spelling(name, {**{str(i): arg for i, arg in enumerate(args)}, **kwargs}, own_defaults)
 
 
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Every argument of the call that ``node`` makes, by name, with the defaults filled in.
+
+    The names are torch's, except that ``input`` is always ``self``, and ``training`` is ``train``.
+    """
+    return spelling_of(node).arguments
+
+
 def same_constant(left: Any, right: Any) -> bool:
     """Whether two arguments that are not nodes mean the same: ``-1`` and ``[-1]`` do."""
     left, right = (list(x) if isinstance(x, tuple | list) else [x] for x in (left, right))
