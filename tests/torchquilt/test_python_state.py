@@ -190,6 +190,20 @@ def test_an_ops_error_reaches_the_models_own_handler(function):
         assert_close(fast(a), function(a))
 
 
+@pytest.mark.parametrize("op", [torch.linalg.cholesky, torch.linalg.inv])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_factorisation_that_fails_raises(op, grad, device):
+    fast = tq.compile(lambda a: op(a * 2), ["CUDAGraphRunner"])
+    good = torch.eye(2, device=device, requires_grad=grad)
+    for _ in range(3):
+        assert_close(fast(good), op(good * 2))
+        if grad:
+            assert_close(*(torch.autograd.grad(y.sum(), good) for y in (fast(good), op(good * 2))))
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros(2, 2, device=device, requires_grad=grad))
+    assert fast.stats.traces == 1
+
+
 def test_a_handler_that_no_op_can_reach_costs_no_graph_break():
     def function(a):
         try:

@@ -1,5 +1,7 @@
 """AOTAutograd."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torchquilt._compat import lazy_names
@@ -39,3 +41,15 @@ _find = lazy_names(
 
 def __getattr__(name: str) -> Any:
     return _find(name)
+
+
+@contextlib.contextmanager
+def linalg_checks_kept() -> Iterator[None]:
+    """In torch 2.11 the check of a failed factorisation is dropped as dead code."""
+    from torch._higher_order_ops import effects
+
+    check = "aten::_linalg_check_errors"
+    with contextlib.ExitStack() as undo:
+        if effects._get_effect(check) is None:
+            undo.callback(effects._register_effectful_op(check, effects.EffectType.ORDERED).destroy)
+        yield

@@ -59,6 +59,7 @@ def autograd_settings() -> Iterator[None]:
             enable_autograd_cache=False, donated_buffer=True, backward_pass_autocast="off"
         ),
         dynamo.replaced(autograd.graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
+        autograd.linalg_checks_kept(),
     ):
         yield
 
