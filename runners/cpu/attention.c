@@ -1,4 +1,4 @@
-/* Float32 scaled dot-product attention without dropout, a block of queries at a time. */
+/* Scaled dot-product attention without dropout, a block of queries at a time, in float32. */
 
 #define QUERIES 48
 
@@ -6,18 +6,18 @@ typedef struct {
     Int batch, head, row;
 } Strides;
 
-/* The last dimension of q, k, v, out and mask is adjacent. mask may be null. */
+/* The last dimension of q, k, v, out and mask is adjacent. mask may be null. log_sum is float32. */
 typedef struct {
-    float *q, *k, *v, *mask, *out, *log_sum;
+    void *q, *k, *v, *mask, *out, *log_sum;
     struct {
         Strides q, k, v, mask, out, log_sum;
     } by;
-    Int batch, heads, group, queries, keys, width, causal;
+    Int batch, heads, group, queries, keys, width, type, mask_type, causal;
     double scale;
 } Attention;
 
-#define ROW_OF(name, b, h, r) \
-    (t->name + (b) * t->by.name.batch + (h) * t->by.name.head + (r) * t->by.name.row)
+#define ROW_OF(name, b, h, r, type)                                                               \
+    (float *)ELEMENT(t->name, (b) * t->by.name.batch + (h) * t->by.name.head + (r) * t->by.name.row, type)
 
 /* e to the x for x <= 0, within about one unit in the last place. NaN stays NaN. */
 INLINE Vec exp_of(Vec x) {
@@ -68,42 +68,64 @@ static int has_nan(const float *row, Int n) {
     return found;
 }
 
+/* Copy rows of `width` narrow numbers into rows of `line` floats. */
+OUTLINE void widen_rows(const Attention *t, float *to, Int line, float *from, Int row, Int rows) {
+    for (Int r = 0; r < rows; r++)
+        widen_row(to + r * line, ELEMENT(from, r * row, t->type), t->width, t->type);
+}
+
 static const char *attend_items(const void *task, Int first, Int last) {
     const Attention *t = task;
-    Int blocks = CEIL(t->queries, QUERIES), padded = CEIL(t->keys, 16) * 16;
+    const Int blocks = CEIL(t->queries, QUERIES), padded = CEIL(t->keys, 16) * 16, type = t->type;
+    /* Narrower numbers are copied as float32, into rows of `line`. */
+    const Int most = MIN(QUERIES, t->queries), line = type == FLOAT32 ? 0 : CEIL(t->width, 16) * 16;
+    const Int floats = (most + 1) * padded + (most + 2 * t->keys) * line;
     float small[4096] __attribute__((aligned(64)));
-    size_t bytes = sizeof(float) * MIN(QUERIES, t->queries) * padded;
-    float *scores = bytes <= sizeof small ? small : aligned_alloc(64, bytes);
+    float *scores = floats <= 4096 ? small : new_floats(floats);
     if (!scores) return "out of memory for attention scores";
+    float *wide_mask = scores + most * padded, *wide = wide_mask + padded;
+    float *wide_k = wide + most * line, *wide_v = wide_k + t->keys * line;
     for (Int item = first; item < last; item++) {
         Int i = item % blocks * QUERIES, head = item / blocks % t->heads;
         Int batch = item / blocks / t->heads, rows = MIN(QUERIES, t->queries - i);
         Int keys = t->causal ? MIN(t->keys, i + rows) : t->keys;
+        float *q = ROW_OF(q, batch, head, i, type), *out = ROW_OF(out, batch, head, i, type);
+        float *k = ROW_OF(k, batch, head / t->group, 0, type);
+        float *v = ROW_OF(v, batch, head / t->group, 0, type);
+        if (line) widen_rows(t, wide, line, q, t->by.q.row, rows);
+        if (line && (item == first || item % (blocks * t->group) == 0)) {
+            widen_rows(t, wide_k, line, k, t->by.k.row, t->keys);
+            widen_rows(t, wide_v, line, v, t->by.v.row, t->keys);
+        }
         Product p = {
-            .a = ROW_OF(q, batch, head, i), .a_row = t->by.q.row, .a_col = 1,
-            .b = ROW_OF(k, batch, head / t->group, 0), .b_row = 1, .b_col = t->by.k.row,
+            .a = line ? wide : q, .a_row = line ? line : t->by.q.row, .a_col = 1,
+            .b = line ? wide_k : k, .b_row = 1, .b_col = line ? line : t->by.k.row,
             .c = scores, .c_row = padded, .m = rows, .n = keys, .k = t->width,
         };
         multiply(&p, 0, p.n);
         for (Int r = 0; r < rows; r++) {
-            const float *mask = t->mask ? ROW_OF(mask, batch, head, i + r) : 0;
+            const float *mask = t->mask ? ROW_OF(mask, batch, head, i + r, t->mask_type) : 0;
+            if (mask && t->mask_type != FLOAT32)
+                widen_row(wide_mask, mask, keys, t->mask_type), mask = wide_mask;
             Int seen = t->causal ? MIN(keys, i + r + 1) : keys;
-            *ROW_OF(log_sum, batch, head, i + r) =
+            *ROW_OF(log_sum, batch, head, i + r, FLOAT32) =
                 softmax(scores + r * padded, mask, t->scale, seen, keys);
         }
         p = (Product){
             .a = scores, .a_row = padded, .a_col = 1,
-            .b = ROW_OF(v, batch, head / t->group, 0), .b_row = t->by.v.row, .b_col = 1,
-            .c = ROW_OF(out, batch, head, i), .c_row = t->by.out.row,
+            .b = line ? wide_v : v, .b_row = line ? line : t->by.v.row, .b_col = 1,
+            .c = line ? wide : out, .c_row = line ? line : t->by.out.row,
             .m = rows, .n = t->width, .k = keys,
         };
         multiply(&p, 0, p.n);
         /* A later value that is not finite spoils the first row too, though its weight is zero. */
         if (t->causal && rows > 1 && has_nan(p.c, p.n))
-            for (p.m = 1; rows--; i++, p.a += p.a_row, p.c += p.c_row) {
-                p.k = MIN(keys, i + 1);
+            for (Int r = 0; r < rows; r++, p.a += p.a_row, p.c += p.c_row) {
+                p.m = 1, p.k = MIN(keys, i + r + 1);
                 multiply(&p, 0, p.n);
             }
+        for (Int r = 0; line && r < rows; r++)
+            narrow_row(ELEMENT(out, r * t->by.out.row, type), wide + r * line, t->width, type);
     }
     if (scores != small) free(scores);
     return 0;

@@ -16,6 +16,17 @@ _INSTRUCTIONS = {
     "AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
     "AVX2": ["-mavx2", "-mfma"],
 }
+_IN, _OUT, _INT = "const void*", "void*", "int64_t"
+_LAYER = [_IN] * 4 + [_OUT] + [_INT] * 10
+#: The fields of the struct that each function takes.
+_ARGTYPES = {
+    "matmul": [_IN] * 3 + [_OUT] + [_INT] * 14,
+    **dict.fromkeys(["stream", "stream_pairs", "broadcast", "broadcast_pairs", "digits"], _LAYER),
+    "nibbles": [*_LAYER, _INT],
+    "attention": [_IN] * 4 + [_OUT] * 2 + [_INT] * 27 + ["double"],
+    "convolution": [_IN] * 3 + [_OUT] + [_INT] * 15,
+}
+_NEEDS = {"stream_pairs": "avx512_bf16", "broadcast_pairs": "avx512_bf16", "digits": "avx512_vnni"}
 
 
 class Library:
@@ -24,9 +35,13 @@ class Library:
     def __init__(self, path: Path) -> None:
         self._code = ctypes.CDLL(str(path))
         self.replay = self.kernel("tq_replay", ()).entry
-        self.outruns_blas = bool(self._code.tq_outruns_blas())
-        #: Whether this instruction set has the kernel that streams weights.
-        self.streams = hasattr(self._code, "tq_stream")
+        has = torch.cpu.get_capabilities().get
+        #: The products, attention and convolution that this build has and this processor can run.
+        self.kernels = {
+            name: self.kernel(f"tq_{name}", argtypes)
+            for name, argtypes in _ARGTYPES.items()
+            if hasattr(self._code, f"tq_{name}") and (name not in _NEEDS or has(_NEEDS[name]))
+        }
 
     def kernel(self, name: str, argtypes: Sequence[str]) -> Kernel:
         """The function ``name``."""

@@ -281,15 +281,3 @@ const char *tq_matmul(const Products *all) {
     /* Reading a weight from memory costs about as much as using it eight times. */
     return share(multiply_items, all, items, all->batch * (p->m + 8) * p->n * p->k);
 }
-
-/* Whether large products belong here too. torch's BLAS is MKL on x86, which is tuned for Intel's
-   processors alone. Elsewhere only thin products do, where calling BLAS is most of the cost. */
-int tq_outruns_blas(void) {
-#if LANES > 4
-    unsigned leaf = 0, vendor, c, d;
-    __asm__("cpuid" : "+a"(leaf), "=b"(vendor), "=c"(c), "=d"(d));
-    return memcmp(&vendor, "Auth", 4) == 0;
-#else
-    return 0;
-#endif
-}

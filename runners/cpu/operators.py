@@ -1,35 +1,23 @@
 """Matrix products, attention and convolution for compiled code, through the native library.
 
 Compiled code calls these whether or not it is being recorded, so a warm-up and a replay give the
-same bits. Which kernel runs follows from the layouts and the processor, never from a timing.
+same bits.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
-from itertools import zip_longest
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchquilt._compat import core, cpu
-from torchquilt.runners.cpu import streaming
+from torchquilt.runners.cpu import choice, products
 from torchquilt.runners.cpu.kernel import Kernel, empty_strided
+from torchquilt.runners.cpu.layouts import FLOATS, TYPES, Layout, layout_of, strides_in
 from torchquilt.runners.cpu.library import Library, library
-from torchquilt.runners.cpu.trace import broadcast
 
-#: Shape, strides and dtype.
-Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-
-#: The most rows of a product that the library takes from a BLAS that is tuned for this processor.
-THIN = 16
-_IN, _OUT, _INT = "const float*", "float*", "int64_t"
-#: The fields of the struct that each function takes.
-_ARGTYPES = {
-    "matmul": [_IN] * 3 + [_OUT] + [_INT] * 14,
-    "attention": [_IN] * 4 + [_OUT] * 2 + [_INT] * 25 + ["double"],
-    "convolution": [_IN] * 3 + [_OUT] + [_INT] * 15,
-}
+_BOTH = ("ours", choice.TORCH)
 aten = torch.ops.aten
 _flash = aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -60,11 +48,22 @@ class Operators:
     def _weight_int8pack_mm(self, a: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
         """``torch._weight_int8pack_mm``, by the name that compiled code calls."""
         rows, columns = a.shape[0], weight.shape[0]
-        if _layout(scales) == ((columns,), (1,), a.dtype):
+        if layout_of(scales) == ((columns,), (1,), a.dtype):
             out = empty_strided((rows, columns), (columns, 1), a.dtype)
             if self._multiply(a, weight.T, None, out, scales):
                 return out
         plain: Tensor = torch.ops.aten._weight_int8pack_mm(a.contiguous(), weight, scales)
+        return plain
+
+    def int4_mm(self, a: Tensor, packed: Tensor, group: Tensor, scales: Tensor) -> Tensor:
+        """``torch._weight_int4pack_mm_for_cpu``. Compiled code holds ``group`` as a constant."""
+        with choice.aside():
+            size = int(group)
+        code = self._library
+        out = products.multiply_4_bits(code, a, packed, size, scales) if code else None
+        if out is not None:
+            return out
+        plain: Tensor = aten._weight_int4pack_mm_for_cpu(a.contiguous(), packed, size, scales)
         return plain
 
     def attention(
@@ -79,12 +78,13 @@ class Operators:
         scale: float | None = None,
     ) -> Sequence[Tensor]:
         """``aten._scaled_dot_product_flash_attention_for_cpu``."""
-        kernel = None if dropout_p else self._kernel("attention", q.shape[-2])
-        if kernel and (plan := _plan_attention(*map(_layout, (q, k, v, attn_mask)))):
-            results = [empty_strided(*layout) for layout in plan[0]]
-            scale = q.shape[-1] ** -0.5 if scale is None else scale
-            kernel(q, k, v, attn_mask, *results, *plan[1], is_causal, scale)
-            return tuple(results)
+        code = None if dropout_p else self._library
+        if code and (plan := _plan_attention(*map(layout_of, (q, k, v, attn_mask)))):
+            queries, keys, kernel = q.shape[2], k.shape[2], code.kernels["attention"]
+            length = 128 if queries * keys < 512 * 512 else 768
+            small = queries <= products.THIN or queries * keys <= 64 * 64
+            if small or _outruns_torch(_attention_trials, kernel, q.dtype, length):
+                return _attend(kernel, q, k, v, attn_mask, plan, is_causal, scale)
         plain: Sequence[Tensor] = _flash(
             q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale
         )
@@ -106,44 +106,25 @@ class Operators:
         steps = (tuple(stride), tuple(padding), tuple(dilation))
         if not transposed and _is_narrow(image.shape, weight.shape, *steps):
             return _convolve_channels_first(image, weight, bias, steps, groups)
-        kernel = None if transposed or groups != 1 else self._kernel("convolution", THIN + 1)
-        if kernel and (plan := _plan_convolution(*map(_layout, (image, weight, bias)), *steps)):
-            out = empty_strided(*plan[0])
-            kernel(image, weight, bias, out, *plan[1])
-            return out
+        code = None if transposed or groups != 1 else self._library
+        if code and (plan := _plan_convolution(*map(layout_of, (image, weight, bias)), *steps)):
+            kernel = code.kernels["convolution"]
+            small = image.numel() // image.shape[1] * weight.numel() < products.SLIGHT
+            if small or _outruns_torch(_convolution_trials, kernel):
+                out = empty_strided(*plan[0])
+                kernel(image, weight, bias, out, *plan[1])
+                return out
         return torch.convolution(image, weight, bias, *steps, transposed, output_padding, groups)
 
     @cached_property
     def _library(self) -> Library | None:
         return library.load()
 
-    @cached_property
-    def _kernels(self) -> dict[str, Kernel]:
-        code = self._library
-        return {n: code.kernel(f"tq_{n}", types) for n, types in _ARGTYPES.items()} if code else {}
-
-    @cached_property
-    def _stream(self) -> Kernel | None:
-        code = self._library
-        return code.kernel("tq_stream", streaming.ARGTYPES) if code and code.streams else None
-
-    def _kernel(self, name: str, rows: int) -> Kernel | None:
-        wanted = self._library is not None and (rows <= THIN or self._library.outruns_blas)
-        return self._kernels[name] if wanted else None
-
     def _multiply(
         self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, scales: Tensor | None = None
     ) -> bool:
-        words = _plan_product(_layout(a), _layout(b), _layout(bias), _layout(out))
-        if words is None or (b.dtype is torch.int8) != (scales is not None):
-            return False
-        if self._stream and (streamed := streaming.plan(words, a.dtype, b.dtype)):
-            self._stream(a, b, bias, scales, out, *streamed)
-        elif a.dtype is b.dtype is torch.float32 and (kernel := self._kernel("matmul", words[0])):
-            kernel(a, b, bias, out, *words)
-        else:
-            return False
-        return True
+        code = self._library
+        return code is not None and products.multiply(code, a, b, bias, out, scales)
 
     def _add_product(
         self, plain: Callable[..., Tensor], bias: Tensor, a: Tensor, b: Tensor, **options: Any
@@ -155,18 +136,50 @@ class Operators:
         return plain(bias, a, b, **options)
 
 
-def _layout(tensor: Tensor | None) -> Any:
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
+def _outruns_torch(trials: Callable[..., choice.Trials], kernel: Kernel, *kind: Any) -> bool:
+    name = trials.__name__
+    return choice.fastest((name, *kind), _BOTH, partial(trials, kernel, *kind)) != choice.TORCH
+
+
+def _attention_trials(kernel: Kernel, dtype: torch.dtype, length: int) -> choice.Trials:
+    heads = min(torch.get_num_threads(), 16) * (4 if length < 512 else 1)
+    given = q, k, v = torch.ones(3, 1, heads, length, 64, dtype=dtype, device="cpu").unbind()
+    plan = _plan_attention(*map(layout_of, given), None)
+    ours = partial(_attend, kernel, q, k, v, None, plan, False, None)
+    return dict(zip(_BOTH, (ours, partial(_flash, *given)), strict=True))
+
+
+def _convolution_trials(kernel: Kernel) -> choice.Trials:
+    image, weight, out = (
+        torch.ones(shape, dtype=torch.float32, device="cpu").permute(0, 3, 1, 2)
+        for shape in ((1, 14, 14, 128), (256, 3, 3, 128), (1, 14, 14, 256))
+    )
+    plan = _plan_convolution(layout_of(image), layout_of(weight), None, (1,), (1,), (1,))
+    assert plan is not None
+    ours = partial(kernel, image, weight, None, out, *plan[1])
+    return dict(zip(_BOTH, (ours, partial(torch.conv2d, image, weight, padding=1)), strict=True))
+
+
+def _attend(
+    kernel: Kernel,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    plan: Any,
+    is_causal: bool,
+    scale: float | None,
+) -> Sequence[Tensor]:
+    results = [empty_strided(*layout) for layout in plan[0]]
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    kernel(q, k, v, mask, *results, *plan[1], is_causal, scale)
+    return tuple(results)
 
 
 def _suit(*layouts: Layout | None) -> bool:
     return all(
         dtype is torch.float32 and 0 not in shape for shape, _, dtype in filter(None, layouts)
     )
-
-
-def _strides(layout: Layout, shape: Sequence[int]) -> list[int]:
-    return broadcast(layout[0], layout[1], shape)
 
 
 def _results(op: Callable[..., Any], *layouts: Layout | None) -> list[Layout]:
@@ -179,43 +192,25 @@ def _results(op: Callable[..., Any], *layouts: Layout | None) -> list[Layout]:
 
 
 @lru_cache(maxsize=256)
-def _plan_product(a: Layout, b: Layout, bias: Layout | None, out: Layout) -> tuple[int, ...] | None:
-    if 0 in (*a[0], *b[0]) or len(out[0]) not in (2, 3) or not a[2] == out[2] == (bias or a)[2]:
-        return None
-    *lead, m, n = out[0]
-    batch, k = lead[0] if lead else 1, a[0][-1]
-    if (a[0], b[0]) != ((*lead, m, k), (*lead, k, n)):
-        return None
-    if bias and not all(
-        x in (1, y) for x, y in zip_longest(bias[0][::-1], out[0][::-1], fillvalue=1)
-    ):
-        return None
-    a_batch, a_row, a_col = _strides(a, (batch, m, k))
-    b_batch, b_row, b_col = _strides(b, (batch, k, n))
-    c_batch, c_row, c_col = _strides(out, (batch, m, n))
-    bias_batch, bias_row, bias_col = _strides(bias, (batch, m, n)) if bias else (0, 0, 1)
-    if c_col != 1 or bias_col != 1:
-        return None
-    product = (m, n, k, a_row, a_col, b_row, b_col, bias_row, c_row)
-    return (*product, batch, a_batch, b_batch, bias_batch, c_batch)
-
-
-@lru_cache(maxsize=256)
 def _plan_attention(
     q: Layout, k: Layout, v: Layout, mask: Layout | None
 ) -> tuple[list[Layout], list[int]] | None:
-    if not _suit(q, k, v, mask) or len(q[0]) != 4 or len(k[0]) != 4:
+    dtype, mask_dtype = q[2], (mask or q)[2]
+    if dtype not in FLOATS or not dtype == k[2] == v[2] or mask_dtype not in (dtype, torch.float32):
+        return None
+    if len(q[0]) != 4 or len(k[0]) != 4 or 0 in (*q[0], *k[0], *(mask or q)[0]):
         return None
     (batch, heads, queries, width), (_, shared, keys, _) = q[0], k[0]
     if heads % shared or not k[0] == v[0] == (batch, shared, keys, width):
         return None
     out, log_sum = _results(lambda *args: _flash(*args[:3], attn_mask=args[3]), q, k, v, mask)
-    scores = _strides(mask, (batch, heads, queries, keys)) if mask else [0, 0, 0, 1]
-    strides = [*(_strides(each, each[0]) for each in (q, k, v)), scores, _strides(out, out[0])]
+    scores = strides_in(mask, (batch, heads, queries, keys)) if mask else [0, 0, 0, 1]
+    strides = [*(strides_in(each, each[0]) for each in (q, k, v)), scores, strides_in(out, out[0])]
     if any(each[-1] != 1 for each in strides):
         return None
     words = [step for each in (*strides, log_sum[1]) for step in each[:3]]
-    return [out, log_sum], [*words, batch, heads, heads // shared, queries, keys, width]
+    sizes = [batch, heads, heads // shared, queries, keys, width]
+    return [out, log_sum], [*words, *sizes, TYPES.index(dtype), TYPES.index(mask_dtype)]
 
 
 @lru_cache(maxsize=256)
@@ -249,7 +244,7 @@ def _is_narrow(image: Sequence[int], weight: Sequence[int], *steps: tuple[int, .
 def _convolve_channels_first(
     image: Tensor, weight: Tensor, bias: Tensor | None, steps: Any, groups: int
 ) -> Tensor:
-    layout = _convolved(_layout(image), _layout(weight), steps, groups)
+    layout = _convolved(layout_of(image), layout_of(weight), steps, groups)
     image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
     result = aten.convolution(image, weight, bias, *steps, False, (0,), groups)
     return empty_strided(*layout).copy_(result)

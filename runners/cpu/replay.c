@@ -1,8 +1,13 @@
 /* The replay loop. This file includes the kernels, so that one compiler run builds everything. */
 
 #include "vectors.c"
+#include "dtypes.c"
 #include "matmul.c"
+#include "layer.c"
 #include "streaming.c"
+#include "digits.c"
+#include "nibbles.c"
+#include "broadcast.c"
 #include "attention.c"
 #include "convolution.c"
 #include "dropout.c"

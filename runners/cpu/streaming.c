@@ -1,191 +1,219 @@
 /* Products that take the time of their weights' bytes: float32, bfloat16, float16 or int8. Each
    weight is read in place and widened in a register. Sums are float32.
 
-   One thread draws most from memory if it follows several streams, and fetches them into the second
-   cache, which can wait for more lines at once than the first. */
+   One thread draws most from memory if it follows several streams that lie far apart, and fetches
+   them into the second cache, which can wait for more lines at once than the first. */
 
-#if LANES > 4
-
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
-#define BYTES(type) ((type) == FLOAT32 ? 4 : (type) == INT8 ? 1 : 2)
-#define AT(start, index, type) ((char *)(start) + (index) * BYTES(type))
+#define STREAMS 8
+/* How far ahead of use weights are fetched into the second cache and into the first, in bytes. */
+#define FAR 1536
+#define NEAR 384
 /* Rows of a that are widened at a time, and that then stay in the second cache. */
 #define BAND 48
-/* How far ahead of use weights are fetched, in bytes. */
-#define AHEAD 2048
-#define FETCH(address) __builtin_prefetch(address, 0, 2)
-
-/* c = a b scale + bias, with strides in elements. The columns of all but b are adjacent. bias and
-   scale may be null. b has `b_type`, and the others have `type`. */
-typedef struct {
-    const void *a, *b, *bias, *scale;
-    void *c;
-    Int m, n, k, a_row, b_row, b_col, bias_row, c_row, type, b_type;
-} Streamed;
-
-typedef struct { char bytes[2 * LANES]; } __attribute__((may_alias)) Halves;
-typedef struct { char bytes[LANES]; } __attribute__((may_alias)) Quarters;
-
-/* GCC and Clang have no builtins in common for these. */
-INLINE Vec widen(const void *from, const int type) {
-    Vec v;
-    if (type == FLOAT32) return load(from);
-    if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=v"(v) : "m"(*(const Halves *)from));
-    if (type == BFLOAT16) __asm__("vpmovzxwd %1, %0" : "=v"(v) : "m"(*(const Halves *)from));
-    if (type == INT8) __asm__("vpmovsxbd %1, %0" : "=v"(v) : "m"(*(const Quarters *)from));
-    if (type == INT8) return __builtin_convertvector((Mask)v, Vec);
-    return type == BFLOAT16 ? (Vec)((Bits)v << 16) : v;
-}
-
-/* The first n lanes, and zeros. No memory past them is touched. */
-OUTLINE Vec widen_some(const void *from, Int n, int type) {
-    Vec padded = {0};
-    if (n < LANES) from = memcpy(&padded, from, n * BYTES(type));
-    return widen(from, type);
-}
-
-/* Store the first n lanes, rounded to the nearest, and to even at a tie. */
-OUTLINE void narrow_some(void *to, Vec v, Int n, int type) {
-    uint16_t halves[LANES];
-    if (type == FLOAT32) return store_some(to, v, MIN(n, LANES));
-    if (type == FLOAT16) __asm__("vcvtps2ph $0, %1, %0" : "=m"(halves) : "v"(v));
-    if (type == BFLOAT16) {
-        Bits bits = (Bits)choose(v == v, v, splat(NAN));
-        bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-        UNROLL for (int i = 0; i < LANES; i++) halves[i] = bits[i];
-    }
-    memcpy(to, halves, 2 * MIN(n, LANES));
-}
 
 /* Some rows and columns of a product. The rows of a and sums are padded to whole vectors. */
 typedef struct {
-    const float *a;
+    float *a, *sums;
     const char *b;
-    float *sums;
-    Int m, n, k, a_row, sums_row;
+    Int m, n, k, a_row, sums_row, type;
     Int stride; /* of b, in bytes, along the dimension that is not adjacent */
 } Band;
 
-/* rows by 4 dot products, with column j of each quarter of b. Any past its end repeat the last. */
-INLINE void stream_dot_tile(const Band *p, const int rows, Int i, Int j, const int type) {
-    const Int quarter = CEIL(p->n, 4);
-    const char *b[4];
-    UNROLL for (int c = 0; c < 4; c++) b[c] = p->b + MIN(c * quarter + j, p->n - 1) * p->stride;
+/* The second fetch pays where many instructions wait on each line, and they wait but once. */
+INLINE void fetch(const char *now, Int far, const int twice) {
+    __builtin_prefetch(now + far, 0, 2);
+    if (twice) __builtin_prefetch(now + NEAR, 0, 3);
+}
+
+/* Vector v of a run of weights. Two of bfloat16 are read at once, and parted into the even and the
+   odd ones, which takes half the instructions. */
+INLINE Vec weights_at(const char *run, const int v, const int type) {
+    if (type != BFLOAT16) return widen(ELEMENT(run, v * LANES, type), type);
+    Bits pairs = ((const Words *)run)[v / 2];
+    return (Vec)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
+
+/* Put n floats in that order, or take them back out of it. */
+OUTLINE void part_pairs(float *row, Int n, int back) {
+    for (; n > 0; n -= 2 * LANES, row += 2 * LANES) {
+        Vec x = load(row), y = load(row + LANES);
+        store(row, back ? PICK(x, y, ZIP_LOW) : PICK(x, y, EVEN));
+        store(row + LANES, back ? PICK(x, y, ZIP_HIGH) : PICK(x, y, ODD));
+    }
+}
+
+/* The weights that a dot product takes at a time: a cache line, but at most four vectors. */
+#define RUN(type) MIN(64 / BYTES(type), 4 * LANES)
+
+/* The columns of each stream. An odd number tends to keep them out of each other's cache sets. */
+#define APART(n) (CEIL(n, STREAMS) | 1)
+
+/* rows by `columns` dot products over the whole runs, with column j of each of b's STREAMS parts
+   from `part` on. Any column past b's end repeats the last. */
+INLINE void stream_dot_tile(const Band *p, const int rows, const int columns, Int i, Int j,
+                            int part, const int type) {
+    const Int apart = APART(p->n), a_row = p->a_row;
+    const int run = RUN(type), vectors = run / LANES;
+    const char *b[STREAMS];
+    UNROLL for (int c = 0; c < columns; c++)
+        b[c] = p->b + MIN((part + c) * apart + j, p->n - 1) * p->stride;
     Vec sum[DOT_ROWS * 4];
-    UNROLL for (int t = 0; t < rows * 4; t++) sum[t] = (Vec){0};
-    const float *a = p->a + i * p->a_row;
-    Int k = 0, depth = p->k, a_row = p->a_row;
-#define STREAM_STEP(WIDEN)                                                                        \
-    UNROLL for (int c = 0; c < 4; c++) {                                                          \
-        Vec column = WIDEN;                                                                       \
-        UNROLL for (int r = 0; r < rows; r++) sum[r * 4 + c] += load(a + r * a_row + k) * column; \
-    }
-    for (; k + LANES <= depth; k += LANES) {
-        if (k * BYTES(type) % 64 == 0)
-            UNROLL for (int c = 0; c < 4; c++) FETCH(AT(b[c], k, type) + AHEAD);
-        STREAM_STEP(widen(AT(b[c], k, type), type))
-    }
-    if (k < depth) {
-        Vec rest[4] = {0};
-        for (int c = 0; c < 4; c++)
-            for (Int at = 0; at < (depth - k) * BYTES(type); at++)
-                ((char *)&rest[c])[at] = AT(b[c], k, type)[at];
-        STREAM_STEP(widen(&rest[c], type))
+    UNROLL for (int t = 0; t < rows * columns; t++) sum[t] = (Vec){0};
+    const float *a = p->a + i * a_row;
+    for (Int k = 0, depth = p->k; k + run <= depth; k += run) {
+        UNROLL for (int c = 0; c < columns; c++)
+            fetch(ELEMENT(b[c], k, type), FAR, rows == 1 && type != FLOAT32);
+        UNROLL for (int v = 0; v < vectors; v++) UNROLL for (int c = 0; c < columns; c++) {
+            Vec column = weights_at(ELEMENT(b[c], k, type), v, type);
+            UNROLL for (int r = 0; r < rows; r++)
+                sum[r * columns + c] += load(a + r * a_row + k + v * LANES) * column;
+        }
     }
     float sums[DOT_ROWS * 4 + LANES];
-    sum_rows(sum, rows, sums);
-    UNROLL for (int t = 0; t < rows * 4; t++)
-        p->sums[(i + t / 4) * p->sums_row + t % 4 * quarter + j] = sums[t];
+    sum_rows(sum, rows * columns / 4, sums);
+    UNROLL for (int t = 0; t < rows * columns; t++)
+        p->sums[(i + t / columns) * p->sums_row + (part + t % columns) * apart + j] = sums[t];
 }
 
 /* For a b that runs along k, as a linear layer's weight does. */
 INLINE void stream_dots(const Band *p, const int type) {
-    for (Int j = 0; j < CEIL(p->n, 4); j++) {
-        Int i = 0;
-        for (; i + DOT_ROWS <= p->m; i += DOT_ROWS) stream_dot_tile(p, DOT_ROWS, i, j, type);
-        for (; i < p->m; i++) stream_dot_tile(p, 1, i, j, type);
+    for (Int j = 0; j < APART(p->n); j++) {
+        Int tiled = p->m - p->m % DOT_ROWS;
+        for (int part = 0; part < STREAMS; part += 4)
+            for (Int i = 0; i < tiled; i += DOT_ROWS)
+                stream_dot_tile(p, DOT_ROWS, 4, i, j, part, type);
+        for (Int i = tiled; i < p->m; i++) stream_dot_tile(p, 1, STREAMS, i, j, 0, type);
     }
 }
 
-/* For a b that runs along n. Half the registers hold STREAMS by 2 vectors of it. */
-#define STREAMS (LANES / 2)
-INLINE void stream_outers(const Band *p, const int type) {
-    const Int m = p->m, n = p->n, a_row = p->a_row, sums_row = p->sums_row, stride = p->stride;
-    const Int ahead = STREAMS * stride * CEIL(AHEAD, STREAMS * n * BYTES(type));
-    memset(p->sums, 0, sizeof(float) * m * sums_row);
-    for (Int k = 0; k < p->k; k += STREAMS)
-        for (Int j = 0, whole = k + STREAMS <= p->k ? n : 0; j < n; j += 2 * LANES) {
-            const char *b = AT(p->b + k * stride, j, type);
-            Vec tile[2 * STREAMS];
-            if (j + 2 * LANES <= whole) {
-                UNROLL for (int t = 0; t < 2 * STREAMS; t++) {
-                    if (t % 2 * LANES * BYTES(type) % 64 == 0)
-                        FETCH(AT(b + t / 2 * stride, t % 2 * LANES, type) + ahead);
-                    tile[t] = widen(AT(b + t / 2 * stride, t % 2 * LANES, type), type);
-                }
-            } else {
-                Vec edge[2 * STREAMS] = {0};
-                for (int t = 0; t < 2 * MIN(STREAMS, p->k - k); t++)
-                    if (j + t % 2 * LANES < n)
-                        edge[t] = widen_some(AT(b + t / 2 * stride, t % 2 * LANES, type),
-                                             n - j - t % 2 * LANES, type);
-                UNROLL for (int t = 0; t < 2 * STREAMS; t++) tile[t] = edge[t];
+/* Add what the dot products have past their whole runs. */
+OUTLINE void dot_edge(const Band *p) {
+    for (Int k = p->k - p->k % RUN(p->type); k < p->k; k += LANES)
+        for (Int j = 0; j < p->n; j++) {
+            Vec column = widen_some(ELEMENT(p->b + j * p->stride, k, p->type), p->k - k, p->type);
+            for (Int i = 0; i < p->m; i++)
+                p->sums[i * p->sums_row + j] += sum_lanes(load(p->a + i * p->a_row + k) * column);
+        }
+}
+
+/* For a b that runs along n. Half the registers hold two vectors of each of HELD rows of it. */
+#define HELD (LANES == 16 ? 8 : 4)
+#define TWO (2 * LANES)
+INLINE void stream_outers(const Band *p, const Int m, const int type, const int paired) {
+    const Int n = p->n - p->n % TWO, apart = p->k / (HELD << paired) << paired;
+    const Int stride = p->stride, between = apart * stride, sums_row = p->sums_row;
+    const Int far = (stride << paired) * CEIL(FAR, p->n * BYTES(type) << paired);
+    float *const all = p->sums;
+    for (Int k = 0; k < apart; k += 1 + paired) {
+        uint32_t factors[BAND][HELD];
+        for (Int i = 0; i < m; i++) UNROLL for (int s = 0; s < HELD; s++) {
+            const Word *a = (const Word *)p->a + i * p->a_row + s * apart + k;
+            factors[i][s] = paired ? a[0] >> 16 | a[1] : a[0];
+        }
+        const char *b = p->b + k * stride;
+        for (Int j = 0; j < n; j += TWO, b += TWO * BYTES(type)) {
+            Vec tile[2 * HELD];
+            UNROLL for (int t = 0; t < 2 * HELD; t++) {
+                const char *run = b + t / 2 * between;
+                if (paired) fetch(run + t % 2 * stride, far, 1);
+                else if (t % 2 * LANES * BYTES(type) % 64 == 0) fetch(run + t % 2 * 64, far, type != FLOAT32);
+                tile[t] = weights_at(run, t % 2, type);
+                if (paired)
+                    tile[t] = (Vec)((Bits)tile[t] >> 16 | (Bits)weights_at(run + stride, t % 2, type));
             }
-            const float *a = p->a + k;
-            float *sums = p->sums + j;
-            for (Int i = 0; i < m; i++, a += a_row, sums += sums_row) {
+            float *sums = all + j;
+            for (Int i = 0; i < m; i++, sums += sums_row) {
                 Vec sum[2] = {load(sums), load(sums + LANES)};
-                UNROLL for (int t = 0; t < 2 * STREAMS; t++) sum[t % 2] += a[t / 2] * tile[t];
+                UNROLL for (int t = 0; t < 2 * HELD; t++) {
+                    Vec factor = (Vec)((Bits){0} + factors[i][t / 2]);
+                    sum[t % 2] = multiply_add(sum[t % 2], factor, tile[t], paired);
+                }
                 store(sums, sum[0]), store(sums + LANES, sum[1]);
             }
         }
+    }
 }
 
+/* Put the sums in order, and add the rows and columns of b that make no whole tile. */
+OUTLINE void outer_edge(const Band *p, Int held) {
+    Int rows = p->k - p->k % held, columns = p->n - p->n % TWO;
+    for (Int i = 0; p->type == BFLOAT16 && i < p->m; i++)
+        part_pairs(p->sums + i * p->sums_row, columns, 1);
+    for (Int k = columns < p->n ? 0 : rows; k < p->k; k++)
+        for (Int j = k < rows ? columns : 0; j < p->n; j += LANES) {
+            Vec line = widen_some(ELEMENT(p->b + k * p->stride, j, p->type), p->n - j, p->type);
+            for (Int i = 0; i < p->m; i++) {
+                float *sums = p->sums + i * p->sums_row + j;
+                store(sums, load(sums) + p->a[i * p->a_row + k] * line);
+            }
+        }
+}
+
+OUTLINE void stream_band(const Band *p, int along_k) {
+    if (along_k) {
+        if (p->type == FLOAT32) stream_dots(p, FLOAT32);
+        if (p->type == BFLOAT16) stream_dots(p, BFLOAT16);
+        if (p->type == FLOAT16) stream_dots(p, FLOAT16);
+        if (p->type == INT8) stream_dots(p, INT8);
+        return dot_edge(p);
+    }
+    memset(p->sums, 0, sizeof(float) * p->m * p->sums_row);
+#define OUTERS(T)                                                                                 \
+    if (p->type == T) p->m == 1 ? stream_outers(p, 1, T, 0) : stream_outers(p, p->m, T, 0);
+    OUTERS(FLOAT32) OUTERS(BFLOAT16) OUTERS(FLOAT16)
+    outer_edge(p, HELD);
+}
+
+typedef void (*Multiply)(const Band *p, int along_k);
+typedef struct {
+    const Layer *layer;
+    Multiply multiply;
+} Streamed;
+
 /* An item is PANEL columns. */
-static const char *stream_items(const void *task, Int first, Int last) {
-    const Streamed *t = task;
-    const Int type = t->type, rows = MIN(BAND, t->m), end = MIN(t->n, last * PANEL);
-    /* Many rows go over few columns at a time, to keep their sums in the cache. */
-    const Int width = MIN(last - first, CEIL(128, rows)) * PANEL;
+static const char *stream_items(const void *given, Int first, Int last) {
+    const Streamed *task = given;
+    const Layer *t = task->layer;
+    const Int rows = MIN(BAND, t->m), end = MIN(t->n, last * PANEL), along_k = t->b_row == 1;
+    /* Outer products of many rows go over few columns at a time, to keep their sums in the cache. */
+    const Int width = MIN(last - first, along_k ? 8192 / PANEL : CEIL(6144 / PANEL, rows)) * PANEL;
     /* An odd number of vectors keeps the rows out of each other's sets in the cache. */
-    Band p = {.k = t->k, .a_row = (CEIL(t->k, LANES) | 1) * LANES, .sums_row = width + LANES};
-    float *a = aligned_alloc(64, CEIL(rows * (p.a_row + p.sums_row), 16) * 64);
-    if (!a) return "out of memory for a matrix product";
-    p.a = a, p.sums = a + rows * p.a_row;
-    p.stride = (t->b_row == 1 ? t->b_col : t->b_row) * BYTES(t->b_type);
+    Band p = {.k = t->k, .a_row = (CEIL(t->k, LANES) | 1) * LANES, .sums_row = width + 16};
+    if (!(p.a = new_floats(rows * (p.a_row + p.sums_row)))) return NO_ROOM;
+    p.sums = p.a + rows * p.a_row, p.type = t->b_type;
+    p.stride = (along_k ? t->b_col : t->b_row) * BYTES(p.type);
     for (Int i = 0; i < t->m; i += rows) {
         p.m = MIN(rows, t->m - i);
-        for (Int r = 0; r < p.m; r++)
-            for (Int k = 0; k < p.k; k += LANES)
-                store(a + r * p.a_row + k,
-                      widen_some(AT(t->a, (i + r) * t->a_row + k, type), p.k - k, type));
+        for (Int r = 0; r < p.m; r++) {
+            float *row = p.a + r * p.a_row;
+            widen_row(row, ELEMENT(t->a, (i + r) * t->a_row, t->type), p.k, t->type);
+            if (along_k && p.type == BFLOAT16) part_pairs(row, p.k - p.k % RUN(BFLOAT16), 0);
+        }
         for (Int j = first * PANEL; j < end; j += width) {
-            p.n = MIN(width, end - j), p.b = AT(t->b, j * t->b_col, t->b_type);
-            if (t->b_type == INT8) stream_dots(&p, INT8);
-            else if (t->b_row == 1 && t->b_type == FLOAT32) stream_dots(&p, FLOAT32);
-            else if (t->b_type == FLOAT32) stream_outers(&p, FLOAT32);
-            else if (t->b_row == 1 && t->b_type == FLOAT16) stream_dots(&p, FLOAT16);
-            else if (t->b_row == 1) stream_dots(&p, BFLOAT16);
-            else if (t->b_type == FLOAT16) stream_outers(&p, FLOAT16);
-            else stream_outers(&p, BFLOAT16);
-            for (Int r = 0; r < p.m; r++)
-                for (Int c = 0; c < p.n; c += LANES) {
-                    Int left = p.n - c, at = j + c;
-                    Vec v = load_some(p.sums + r * p.sums_row + c, MIN(LANES, left));
-                    if (t->scale) v *= widen_some(AT(t->scale, at, type), left, type);
-                    if (t->bias)
-                        v += widen_some(AT(t->bias, (i + r) * t->bias_row + at, type), left, type);
-                    narrow_some(AT(t->c, (i + r) * t->c_row + at, type), v, left, type);
-                }
+            p.n = MIN(width, end - j), p.b = ELEMENT(t->b, j * t->b_col, p.type);
+            task->multiply(&p, along_k);
+            for (Int r = 0; r < p.m; r++) finish_row(t, p.sums + r * p.sums_row, i + r, j, p.n);
         }
     }
-    free(a);
+    free(p.a);
     return 0;
 }
 
-/* One of b's strides is 1: for int8, b_row. */
-const char *tq_stream(const Streamed *t) {
-    return share(stream_items, t, CEIL(t->n, PANEL), (t->m + 4) * t->n * t->k);
+static const char *stream(const Layer *t, Multiply multiply) {
+    Int cost = (t->m + 4) * t->n * t->k;
+    return share(stream_items, &(Streamed){t, multiply}, CEIL(t->n, PANEL), cost);
 }
 
+/* One of b's strides is 1: for int8, b_row. */
+const char *tq_stream(const Layer *t) { return stream(t, stream_band); }
+
+#if LANES == 16
+static void stream_pairs(const Band *p, int along_k) {
+    memset(p->sums, 0, sizeof(float) * p->m * p->sums_row);
+    stream_outers(p, p->m, BFLOAT16, 1);
+    outer_edge(p, 2 * HELD);
+}
+
+/* The same for bfloat16, two rows of b at a time, with AVX512-BF16. b_col is 1, and b_row is not. */
+const char *tq_stream_pairs(const Layer *t) { return stream(t, stream_pairs); }
 #endif

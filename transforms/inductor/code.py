@@ -29,7 +29,11 @@ _INSTRUCTION_SET = re.compile(
     r"s?sse|avx|amx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|vaes|vpclmul"
     r"|asimd|sve|sme|bf16|i8mm|fphp|atomics|lrcpc|vx"
 )
-_ATTENTION = "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default("
+#: Operators that a wrapper calls directly, and the names of our stand-ins for them.
+_STAND_INS = {
+    "aten._scaled_dot_product_flash_attention_for_cpu": "attention",
+    "quantized.int4mm_packed_weight_cpu": "int4_mm",
+}
 _READS_DATA = re.compile(r"\.item\(\)|\.tolist\(\)|^def (?!call\()|^ +(if|while) ", re.MULTILINE)
 
 
@@ -159,7 +163,8 @@ class CompiledRegion:
             namespace[name] = kernel.Kernel(address, types, library)
         wrapper = self.wrapper
         if not self.gpu:
-            wrapper = wrapper.replace(_ATTENTION, "extern_kernels.attention(")
+            for theirs, ours in _STAND_INS.items():
+                wrapper = wrapper.replace(f"torch.ops.{theirs}.default(", f"extern_kernels.{ours}(")
         exec(compile(wrapper, "<quilt inductor>", "exec"), namespace)
         call: Callable[[list[Any]], Sequence[Any]] = namespace["call"]
         return self.gpu.with_aligned_inputs(call) if self.gpu else call

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchquilt.runners.cpu import dropout
+from torchquilt.runners.cpu import choice, dropout
 from torchquilt.runners.cpu.driver import CpuDriver
 from torchquilt.runners.cpu.kernel import Kernel
 from torchquilt.runners.cpu.library import Library, library
@@ -36,7 +36,12 @@ def _instructions(request, monkeypatch):
     monkeypatch.setattr(library, "load", lambda: built_for(request.param))
     if library.load() is None:
         pytest.skip("needs a C compiler")
-    monkeypatch.setattr(library.load(), "outruns_blas", True)
+    prefer(monkeypatch)
+
+
+def prefer(monkeypatch, name=None):
+    """Have ``name`` win wherever it is a rival, and otherwise the first of ours."""
+    monkeypatch.setattr(choice, "fastest", lambda _, all_, __: name if name in all_ else all_[0])
 
 
 class AsCompiledCode(torch.overrides.TorchFunctionMode):
@@ -140,10 +145,34 @@ def test_sizes_that_do_not_fit_get_torchs_error():
         ours.attention(*torch.randn(3, 1, 1, 4, 4), attn_mask=a[:, :3])
 
 
-def test_large_products_are_left_to_a_tuned_blas(monkeypatch):
-    monkeypatch.setattr(library.load(), "outruns_blas", False)
-    check(torch.mm, torch.randn(8, 5), torch.randn(5, 6), terms=5)
-    check(torch.mm, torch.randn(80, 5), torch.randn(5, 6), terms=5, native=False)
+def test_only_large_work_is_left_to_a_faster_torch(monkeypatch):
+    prefer(monkeypatch, choice.TORCH)
+    check(torch.mm, torch.randn(16, 300), torch.randn(300, 300), terms=300)
+    check(torch.mm, torch.randn(80, 5), torch.randn(5, 6), terms=5)
+    check(torch.mm, torch.randn(80, 200), torch.randn(200, 200), terms=200, native=False)
+    check(flash, *torch.randn(3, 1, 1, 60, 8), terms=8)
+    check(flash, *torch.randn(3, 1, 1, 70, 8), terms=8, native=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_in_half_precision_is_rounded_once(dtype):
+    rng = random.Random(0)
+    for _ in range(30):
+        queries, keys = (rng.choice([1, 5, 16, 33, 110]) for _ in range(2))
+        width, shared = rng.choice([1, 8, 20, 64]), rng.choice([1, 2, 4])
+        q = torch.randn(2, queries, 4, width, dtype=dtype).transpose(1, 2)
+        k, v = torch.randn(2, 2, shared, keys, width, dtype=dtype)
+        mask = torch.randn(2, 1, queries, keys, dtype=rng.choice([dtype, torch.float32]))
+        mask[mask < -0.5] = -torch.inf
+        for attend, given in [
+            (lambda *args: flash(*args, is_causal=True), (q, k, v)),
+            (lambda *args: flash(*args[:3], attn_mask=args[3]), (q, k, v, mask)),
+        ]:
+            got, exact = replayed(attend, *given), attend(*(arg.double() for arg in given))
+            assert [each.dtype for each in got] == [dtype, torch.float32]
+            for each, wanted in zip(got, exact, strict=True):
+                step = torch.finfo(each.dtype).eps / 2
+                torch.testing.assert_close(each.double(), wanted, rtol=step, atol=1e-5)
 
 
 def test_attention_is_right_with_masks_groups_and_causality():

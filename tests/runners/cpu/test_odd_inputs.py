@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.runners.cpu.test_native_kernels import AsCompiledCode, flash
+from tests.runners.cpu.test_native_kernels import AsCompiledCode, flash, prefer
 from torchquilt.runners.cpu.library import library
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
@@ -16,7 +16,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10
 def _all_ours(monkeypatch):
     if library.load() is None:
         pytest.skip("needs a C compiler")
-    monkeypatch.setattr(library.load(), "outruns_blas", True)
+    prefer(monkeypatch)
 
 
 def odd(rng, *shape):
