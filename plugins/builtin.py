@@ -7,6 +7,7 @@ from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
+from torchquilt.transforms.freeze import Freeze
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
 from torchquilt.transforms.quantize_weights import QuantizeWeights
@@ -22,7 +23,7 @@ from torchquilt.transforms.time_regions import TimeRegions
 from torchquilt.transforms.toolkit.transform import Transform
 
 _PASSES = (
-    *(Buckets, ReplacePattern, MergeLinears, QuantizeWeights, Recompute),
+    *(Buckets, ReplacePattern, MergeLinears, Freeze, QuantizeWeights, Recompute),
     *(RemoveDeadCode, RemoveDuplicates, FoldConstants, CastRegions),
     *(ShareRepeats, SplitAt, SplitByModule, Inductor),
     *(CUDAGraphRunner, CheckNaN, TimeRegions),

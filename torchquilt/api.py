@@ -26,6 +26,7 @@ from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN
 from torchquilt.transforms.fold_constants import FoldConstants
+from torchquilt.transforms.freeze import Freeze
 from torchquilt.transforms.inductor import Inductor
 from torchquilt.transforms.merge_linears import MergeLinears
 from torchquilt.transforms.quantize_weights import QuantizeWeights
@@ -47,6 +48,7 @@ from torchquilt.transforms.toolkit.kernel import Kernel
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.propagate import value_of
+from torchquilt.transforms.toolkit.purity import is_pure
 from torchquilt.transforms.toolkit.regroup import make_region, merge_regions, split_region
 from torchquilt.transforms.toolkit.spelling import arguments_of
 from torchquilt.transforms.toolkit.transform import Stage, Transform
@@ -63,6 +65,7 @@ __all__ = [
     "Compiled",
     "Example",
     "FoldConstants",
+    "Freeze",
     "FxPass",
     "GraphDriver",
     "GuardError",
@@ -101,6 +104,7 @@ __all__ = [
     "find_nodes",
     "hookimpl",
     "installed_plugins",
+    "is_pure",
     "is_weight",
     "load",
     "make_region",

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from torchquilt._compat import core
 from torchquilt.regions.program import Program
-from torchquilt.regions.tidy import PLACE
+from torchquilt.transforms.toolkit.derive import derive, is_weight
+from torchquilt.transforms.toolkit.find import find_nodes
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.purity import is_pure
-from torchquilt.transforms.toolkit.spelling import node_name, spelling_of
+from torchquilt.transforms.toolkit.spelling import arguments_of
 from torchquilt.transforms.toolkit.transform import Stage
 
 
@@ -22,63 +22,102 @@ from torchquilt.transforms.toolkit.transform import Stage
 class MergeLinears(PatternTransform):
     """Turns projections of one input, such as query, key and value, into one matrix product.
 
-    The weights are joined inside the graph, on every call. So the model is untouched, no copy can
-    go stale, and each weight gets its own gradient; the price is that copy.
+    Weights that get no gradient are joined once, and again when one changes. Those that are being
+    trained change at every step, and are joined inside the graph. The model is left as it is.
     """
 
     stage = Stage.REWRITE
 
     def apply(self, program: Program) -> Program:
-        graph = program.graph_module.graph
-        groups: dict[Any, list[Node]] = {}
-        barrier = None  # nothing moves past a write or a change of mode
-        for node in graph.nodes:
-            if node_name(node) == "linear" and (key := _key(node)):
-                groups.setdefault((barrier, *key), []).append(node)
-            elif not is_pure(node):
-                barrier = node
-        merged = [group for group in groups.values() if len(group) > 1]
-        for group in merged:
-            _merge(graph, group)
-        self.report(program, len(merged), "No two linear layers read the same tensor.")
+        self.report(program, merge_linears(program), "No two linear layers read the same tensor.")
         return program
+
+
+def merge_linears(program: Program, only_once: bool = False) -> int:
+    """Merge each group of layers, or only those whose weights can be joined once. Counts them."""
+    layers = set(find_nodes(program, "linear"))
+    groups: dict[Any, list[Node]] = {}
+    barrier = None  # nothing moves past a write or a change of mode
+    for node in program.graph_module.graph.nodes:
+        if node in layers and (key := _key(node)):
+            groups.setdefault((barrier, *key), []).append(node)
+        elif not is_pure(node):
+            barrier = node
+    found = [(group, all(map(_joins_once, group))) for group in groups.values() if len(group) > 1]
+    merged = [(group, once) for group, once in found if once or not only_once]
+    for group, once in merged:
+        _merge(program, group, once)
+    return len(merged)
+
+
+def joined(*weights: torch.Tensor) -> torch.Tensor:
+    """The weight, or the bias, of the merged layer. Saved models name this."""
+    return torch.cat(weights)
+
+
+def is_fixed(node: Any) -> bool:
+    """Whether ``node`` is a weight that the graph neither writes to nor takes a view of."""
+
+    def only_reads(user: Node) -> bool:
+        result, memory = value_of(user), value_of(node).untyped_storage()
+        is_dense = isinstance(result, torch.Tensor) and result.layout is torch.strided
+        return is_dense and result.untyped_storage() is not memory and is_pure(user)
+
+    return is_weight(node) and all(map(only_reads, node.users))
+
+
+def _held(layer: Node) -> list[Node]:
+    return [each for each in map(arguments_of(layer).get, ("weight", "bias")) if each is not None]
+
+
+def _joins_once(layer: Node) -> bool:
+    has_gradient = value_of(layer).requires_grad
+    return all(
+        is_fixed(w) and not (has_gradient and value_of(w).requires_grad) for w in _held(layer)
+    )
 
 
 def _key(node: Node) -> tuple[Any, ...] | None:
     """What layers must have in common to merge; None if this one cannot."""
-    source, weight, bias = spelling_of(node).arguments.values()
-    held = [each for each in (weight, bias) if each is not None]
-    # Inputs exist before the first of the layers runs. Subclasses may not concatenate.
-    if not node.users or any(each.op != "placeholder" for each in held):
+    held, result = _held(node), value_of(node)
+    # These exist before the first of the layers runs. Subclasses may not concatenate.
+    if not node.users or not held or not all(w.op == "placeholder" or is_weight(w) for w in held):
         return None
     values = [value_of(each) for each in held]
-    shapes = [value.shape for value in values]
-    if any(type(value) is not core.FakeTensor or value.layout != torch.strided for value in values):
+    if any(
+        hasattr(v, "__tensor_flatten__") or v.layout != torch.strided for v in (*values, result)
+    ):
         return None
+    shapes = [value.shape for value in values]
     if (
         len(shapes[0]) != 2
         or type(shapes[0][0]) is not int
         or shapes[1:] not in ([], [shapes[0][:1]])
+        or arguments_of(node).get("out") is not None
     ):
         return None
-    return source, *((value.dtype, value.requires_grad) for value in values)
+    return arguments_of(node)["self"], *((value.dtype, value.requires_grad) for value in values)
 
 
-def _merge(graph: Graph, layers: Sequence[Node]) -> None:
-    sources, weights, biases = zip(
-        *(spelling_of(n).arguments.values() for n in layers), strict=True
-    )
+def _merge(program: Program, layers: Sequence[Node], once: bool) -> None:
+    graph, first = program.graph_module.graph, value_of(layers[0])
+    sizes = [value_of(layer).shape[-1] for layer in layers]
     with graph.inserting_before(layers[0]):
-        weight = graph.call_function(torch.cat, (list(weights),))
-        bias = None if biases[0] is None else graph.call_function(torch.cat, (list(biases),))
-        product = graph.call_function(torch.nn.functional.linear, (sources[0], weight, bias))
-        sizes = [value_of(each).shape[0] for each in weights]
+        held = [
+            derive(program, joined, *each)
+            if once
+            else graph.call_function(torch.cat, (list(each),))
+            for each in zip(*map(_held, layers), strict=True)
+        ]
+        source = arguments_of(layers[0])["self"]
+        product = graph.call_function(torch.nn.functional.linear, (source, *held))
         parts = graph.call_function(torch.split, (product, sizes, -1))
+    whole = first.new_empty(*first.shape[:-1], sum(sizes), requires_grad=first.requires_grad)
+    product.meta.update(layers[0].meta, example_value=whole)
     for index, layer in enumerate(layers):
         with graph.inserting_before(layer):
             view = graph.call_function(operator.getitem, (parts, index))
             # The model may reshape or write to a layer's result, so it gets memory of its own.
             part = graph.call_method("clone", (view,), {"memory_format": torch.contiguous_format})
-        part.meta.update({key: layer.meta[key] for key in PLACE if key in layer.meta})
-        layer.replace_all_uses_with(part)
+        layer.replace_all_uses_with(part, propagate_meta=True)
         graph.erase_node(layer)

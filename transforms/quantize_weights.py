@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.regions.program import Program
 from torchquilt.regions.source import ModuleChoice
+from torchquilt.runners.cpu import packed
 from torchquilt.transforms.toolkit.derive import derive, is_weight
 from torchquilt.transforms.toolkit.find import check_modules, find_nodes
 from torchquilt.transforms.toolkit.matching import PatternTransform
@@ -64,9 +65,12 @@ class QuantizeWeights(PatternTransform):
         vars(self).update(modules=modules, bits=bits, group_size=group_size)
 
     def apply(self, program: Program) -> Program:
-        chosen = find_nodes(program, "linear", "addmm", "embedding", module=self.modules)
+        ops = "linear", "addmm", "embedding", packed.LINEAR
+        chosen = find_nodes(program, *ops, module=self.modules)
         lookups = set(find_nodes(program, "embedding")).intersection(chosen)
-        layers = list(filter(None, (_layer(node) for node in chosen if node not in lookups)))
+        layers = list(
+            filter(None, (_layer(program, node) for node in chosen if node not in lookups))
+        )
         trained = [layer for layer in layers if value_of(layer.node).requires_grad]
         for layer in (layer for layer in layers if not value_of(layer.node).requires_grad):
             for tied in [user for user in layer.weight.users if user in lookups]:
@@ -120,9 +124,12 @@ class QuantizeWeights(PatternTransform):
             _replace(layer.node, y)
 
 
-def _layer(node: Node) -> _Layer | None:
+def _layer(program: Program, node: Node) -> _Layer | None:
     given = arguments_of(node)
-    if "weight" in given:
+    if node.target is packed.LINEAR:  # Freeze came first
+        rows = derive(program, packed.unpack_rows, given["weight"])
+        layer = _Layer(node, given["x"], rows, given["bias"], 1)
+    elif "weight" in given:
         layer = _Layer(node, given["self"], given["weight"], given["bias"], 1)
     elif given.get("alpha") == given.get("beta") == 1:  # addmm, as GPT-2's Conv1D calls it
         layer = _Layer(node, given["mat1"], given["mat2"], given["self"], 0)

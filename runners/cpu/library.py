@@ -49,13 +49,13 @@ class Library:
         return Kernel(address or 0, argtypes, self._code)
 
 
-def _flags() -> list[str]:
+def flags() -> list[str]:
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), [])
     return ["-O2", "-ffp-contract=fast", "-fno-math-errno", *instructions]
 
 
-def _attempts() -> list[list[str]]:
-    return [[*_flags(), "-x", "c", "{}", *threads, "-lm"] for threads in (["-fopenmp"], [])]
+def attempts() -> list[list[str]]:
+    return [[*flags(), "-x", "c", "{}", *threads, "-lm"] for threads in (["-fopenmp"], [])]
 
 
 def _warn(compiler: str, message: str) -> None:
@@ -67,4 +67,4 @@ def _warn(compiler: str, message: str) -> None:
     )
 
 
-library = Native(Path(__file__).with_name("replay.c"), _flags, _attempts, Library, _warn)
+library = Native(Path(__file__).with_name("replay.c"), flags, attempts, Library, _warn)

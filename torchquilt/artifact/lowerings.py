@@ -25,6 +25,7 @@ from torchquilt.front.lowering.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
+from torchquilt.runners.cpu import packed
 from torchquilt.runners.cpu.library import library
 from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.transforms.inductor import CompiledRegion
@@ -62,7 +63,11 @@ def native_data(code: Table, scope: Scope) -> dict[str, Any]:
         port.device == torch.device("cpu") for port in ports
     )
     replay = _library_data(library) if on_cpu else None
-    return {"regions": code.entries, "replay": replay, "stamps": _library_data(stamps.library)}
+    data = {"regions": code.entries, "replay": replay, "stamps": _library_data(stamps.library)}
+    called = (node.target for region in scope.regions() for node in region.nodes)
+    if any(target is packed.CONV2D or target is packed.LINEAR for target in called):
+        data["packed"] = _library_data(packed.library)
+    return data
 
 
 def _library_data(native: Native[Any]) -> dict[str, str] | None:
@@ -73,7 +78,7 @@ def _library_data(native: Native[Any]) -> dict[str, str] | None:
 def load_native(native: dict[str, Any]) -> list[CompiledRegion]:
     """Load what ``native_data`` gave, and return the regions' code."""
     code = list(map(CompiledRegion.from_data, native["regions"]))
-    for key, each in ("replay", library), ("stamps", stamps.library):
+    for key, each in ("replay", library), ("stamps", stamps.library), ("packed", packed.library):
         if stored := native.get(key):
             each.install(stored["name"], base64.b64decode(stored["library"]))
     return code

@@ -20,7 +20,7 @@ import torch
 from torchquilt._compat import inductor
 from torchquilt._native.loading import load_bytes
 from torchquilt.errors import QuiltError
-from torchquilt.runners.cpu import kernel
+from torchquilt.runners.cpu import kernel, packed
 from torchquilt.runners.cpu.operators import Operators
 from torchquilt.transforms.inductor.gpu import GpuCode
 from torchquilt.transforms.inductor.layouts import Layout, conform
@@ -33,6 +33,8 @@ _INSTRUCTION_SET = re.compile(
 _STAND_INS = {
     "aten._scaled_dot_product_flash_attention_for_cpu": "attention",
     "quantized.int4mm_packed_weight_cpu": "int4_mm",
+    "torchquilt.packed_conv2d": "packed_conv2d",
+    "torchquilt.packed_linear": "packed_linear",
 }
 _READS_DATA = re.compile(r"\.item\(\)|\.tolist\(\)|^def (?!call\()|^ +(if|while) ", re.MULTILINE)
 
@@ -189,6 +191,9 @@ class _TorchKernels:
 
 class _ExternKernels(Operators, _TorchKernels):
     """On a CPU the common calls are ours, and need no import of Inductor."""
+
+    packed_conv2d = staticmethod(packed.packed_conv2d)
+    packed_linear = staticmethod(packed.packed_linear)
 
 
 def supplied() -> dict[str, Any]:

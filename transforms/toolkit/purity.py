@@ -22,6 +22,8 @@ def is_pure(node: Node) -> bool:
     if node.op == "call_function" and not is_torch_op(node.target):
         return False
     name, arguments, _ = spelling_of(node)
+    if name == "batch_norm" and arguments.get("train") is False:
+        return True
     if name.startswith("_") or name.endswith("_") or name in _QUIET_WRITERS:
         return False
     if arguments.get("out") is not None or arguments.get("max_norm") is not None:
