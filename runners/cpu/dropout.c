@@ -59,8 +59,10 @@ const char *tq_dropout(const Dropout *t) {
             Bits high = temper(PICK(a, b, EVEN)) & 0x1fffff, low = temper(PICK(a, b, ODD));
             Mask stays = -((high < limit_high) | ((high == limit_high) & (low < limit_low)));
             Int some = MIN(LANES, count - i);
-            Vec kept = load_some(t->in + start + i, some) * __builtin_convertvector(stays, Vec);
-            store_some(t->out + start + i, kept * scale, some);
+            if (t->in) { /* Without it, only the mask is wanted. */
+                Vec kept = load_some(t->in + start + i, some) * __builtin_convertvector(stays, Vec);
+                store_some(t->out + start + i, kept * scale, some);
+            }
             Bytes mask = __builtin_convertvector(stays, Bytes);
             if (some == LANES) memcpy(t->mask + start + i, &mask, LANES);
             else memcpy(t->mask + start + i, &mask, some);

@@ -1,12 +1,13 @@
 """Dropout through the native library: eager's masks and random state, in a fraction of the time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
 
 from torchquilt.runners.cpu.kernel import Kernel
 from torchquilt.runners.cpu.library import Library
+from torchquilt.runners.cpu.library import library as native
 from torchquilt.runners.cpu.trace import Step
 
 _ARGTYPES = ("void*", "const float*", "float*", "bool*", "int64_t", "double")
@@ -29,6 +30,18 @@ def bind(
     if kernel is None:
         return plain
     return partial(_drop, kernel, (*tensors, tensors[0].numel(), 1 - p), plain)
+
+
+def mask(shape: Sequence[int], p: float) -> torch.Tensor:
+    """The mask that ``native_dropout`` would now draw for a tensor of this shape."""
+    drawn = torch.empty(shape, dtype=torch.bool, device="cpu")
+    plain = partial(drawn.bernoulli_, 1 - p)
+    library = native.load() if drawn.numel() >= _WORTHWHILE and 0 < p < 1 else None
+    if kernel := library and _faithful_kernel(library):
+        _drop(kernel, (None, None, drawn, drawn.numel(), 1 - p), plain)
+    else:
+        plain()
+    return drawn
 
 
 def _drop(kernel: Kernel, args: tuple[object, ...], plain: Callable[[], object]) -> None:

@@ -86,6 +86,8 @@ def _why_not_op(op: Any, node: Node) -> str | None:
         return "reads a value back to the host, as .item() does"
     if torch.Tag.dynamic_output_shape in op.tags and not _has_known_shape(name, node):
         return "has a result whose shape depends on the data"
+    if op.name() == "torchquilt::dropout_masks":
+        return "draws at the unpadded size, which changes from call to call"
     if torch.Tag.cudagraph_unsafe in op.tags:
         return "is tagged cudagraph_unsafe"
     if op.namespace == "aten" and name.lstrip("_").removeprefix("linalg_") in _SYNCHRONISING:

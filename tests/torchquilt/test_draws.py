@@ -43,7 +43,7 @@ DRAWS = {
 }
 
 
-def assert_trains_as_eager(function, weights, device):
+def assert_trains_as_eager(function, weights, device, eager=None):
     fast = tq.compile(function, [tq.CUDAGraphRunner()], fullgraph=True)
     x = torch.randn(16, 4, device=device)
 
@@ -53,8 +53,9 @@ def assert_trains_as_eager(function, weights, device):
         return out, torch.autograd.grad(out.sum(), weights), torch.rand(2, device=device)
 
     for seed in range(3):
-        torch.testing.assert_close(step(fast, seed), step(function, seed))
+        torch.testing.assert_close(step(fast, seed), step(eager or function, seed))
     assert "g0.bwd.r0" in fast.regions
+    return fast
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -74,3 +75,21 @@ def test_a_memory_budget_never_draws_again(budget, device):
     model = nn.Sequential(*layers).to(device)
     with torch._functorch.config.patch(activation_memory_budget=budget):
         assert_trains_as_eager(model, list(model.parameters()), device)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_under_a_checkpoint_is_captured(reentrant, device):
+    first, attend = nn.Linear(4, 8, device=device), F.scaled_dot_product_attention
+
+    def block(h):
+        return F.dropout(attend(*[F.dropout(h.tanh()).view(1, 1, 16, 8)] * 3, dropout_p=0.2)).sin()
+
+    def model(x):
+        return checkpoint(block, first(x), use_reentrant=reentrant)
+
+    def plain(x):
+        return block(first(x))
+
+    fast = assert_trains_as_eager(model, list(first.parameters()), device, plain)
+    assert list(fast.regions) == ["g0.fwd.r0", "g0.bwd.r0"]
+    assert fast.stats.replays == 4

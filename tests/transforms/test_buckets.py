@@ -1,10 +1,14 @@
-"""Padding up to listed sizes."""
+"""Padding up to a few sizes."""
 
+import io
 import json
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchquilt as tq
 from tests import models
@@ -102,8 +106,114 @@ def test_sizes_outside_the_buckets_run_unpadded():
         twins.agree(torch.randn(6, 4))
 
 
-def test_the_options_and_the_plan_are_json():
-    buckets = tq.Buckets({"input": 0}, sizes=(16, 8), value=1)
+@torch.no_grad()
+def test_chosen_sizes_are_few_and_never_pass_the_largest_seen():
+    table = torch.randn(100, 4)
+    twins = Twins(lambda x: x + table[: len(x)], [tq.Buckets("x", sizes="auto")], strict=True)
+    for rows in (100, *range(2, 101), 100):
+        twins.agree(torch.randn(rows, 4))
+    assert (twins.stats.traces, twins.stats.captures) == (1, 11)
+
+
+SHOWING = {
+    "softmax": lambda x: x.softmax(0),
+    "flip": lambda x: x.flip(0) * 2,
+    "length": lambda x: x / len(x),
+    "largest": lambda x: (-x.abs()).amax(0),
+    "order": lambda x: x.argsort(0),
+    "under dropout": lambda x: F.dropout(x.softmax(0), 0.9),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", SHOWING)
+def test_padding_is_tried_on_the_callers_batch(name):
+    twins = Twins(SHOWING[name], [tq.Buckets("x", sizes="auto")])
+    with pytest.warns(tq.QuiltWarning, match="padding changes what it computes: result 0"):
+        for rows in (8, 5, 3):
+            twins.agree(torch.randn(rows, 4))
+    checked = Twins(SHOWING[name], [tq.Buckets("x", sizes=[8])], check=True)
+    with pytest.raises(tq.QuiltError, match=r"Padding changes .*test_buckets\.py"):
+        checked.fast(torch.randn(5, 4))
+
+
+def test_checking_mode_tries_the_gradients_and_every_batch():
+    weight = torch.ones(4, requires_grad=True)
+    passes = [tq.Buckets("x", sizes=[8]), tq.CUDAGraphRunner(check=True)]
+    with pytest.raises(tq.QuiltError, match="the gradient of weight"):
+        tq.compile(lambda x: (x * weight).sqrt(), passes)(torch.rand(5, 4))
+    fast = tq.compile(lambda x: x.amax(0), passes)
+    fast(torch.rand(5, 4))
+    with pytest.raises(tq.QuiltError, match="Padding changes"):
+        fast(-torch.rand(5, 4))
+
+
+def test_checking_mode_passes_a_mask_and_labels_and_leaves_no_trace():
+    twins = Twins(models.gpt2(1)[0], [tq.Buckets.for_tokens(sizes=[8])], check=True, strict=True)
+    for length in (5, 7, 3):
+        tokens = torch.randint(128, (2, length))
+        given = {"attention_mask": torch.ones_like(tokens), "labels": tokens, "use_cache": False}
+        got, wanted = twins.both(tokens, **given)
+        assert_close(got.to_tuple(), wanted.to_tuple())
+        (got.loss + wanted.loss).backward()
+        twins.assert_same_gradients()
+    assert twins.stats.replays
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(64, 64)
+
+    def forward(self, x):
+        hidden = checkpoint(lambda x: F.dropout(self.fc(x), 0.3), x, use_reentrant=False)
+        return F.dropout(hidden.transpose(0, 1)).transpose(0, 1) + F.dropout(self.fc.bias)
+
+
+@stacks
+def test_dropout_gets_the_masks_of_the_unpadded_size(device, before):
+    buckets = tq.Buckets("x", 1, [16], same_dropout=True)
+    twins = Twins(Dropping().to(device), [buckets, *before])
+    for length in (5, 16, 11, 2):
+        x, found = torch.randn(3, length, 64, device=device), []
+        for model in twins.fast, twins.eager:
+            torch.manual_seed(length)
+            (out := model(x)).square().mean().backward()
+            found.append((out.detach().clone(), torch.rand(2, device=device)))
+            del out
+        assert_close(*found)
+        twins.assert_same_gradients()
+    assert (twins.stats.replays, twins.stats.fallbacks) == (6, 0)
+
+
+def test_a_saved_model_keeps_those_masks():
+    twins, file = Twins(Dropping(), [tq.Buckets("x", 1, "auto")]), io.BytesIO()
+    twins.agree(torch.randn(3, 8, 64)).sum().backward()
+    twins.fast.save(file)
+    twins.fast = tq.load(io.BytesIO(file.getvalue()))
+    for length in (8, 5, 3):
+        twins.agree(torch.randn(3, length, 64))
+    assert twins.stats.replays == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "same", "reason"),
+    [
+        (F.dropout, None, "same_dropout=True"),
+        (lambda input: input + torch.randn_like(input), True, "draws for the padded shape"),
+    ],
+)
+def test_other_draws_than_eagers_are_told(function, same, reason):
+    fast = tq.compile(function, [tq.Buckets("input", 1, [8], same_dropout=same)])
+    with pytest.warns(tq.QuiltWarning, match=reason):
+        fast(torch.randn(3, 5))
+
+
+@pytest.mark.parametrize(
+    "buckets",
+    [tq.Buckets({"input": 0}, sizes=(16, 8), value=1), tq.Buckets("input", 0, "auto", 0, False)],
+)
+def test_the_options_and_the_plan_are_json(buckets):
     assert tq.Buckets(**json.loads(json.dumps(buckets.options()))) == buckets
     fast = tq.compile(mlp(), [buckets])
     fast(torch.randn(3, 4))
@@ -117,6 +227,8 @@ def test_the_options_and_the_plan_are_json():
         ({"sizes": [8]}, "name of the argument"),
         ({"inputs": "x"}, "needs sizes"),
         ({"inputs": "x", "sizes": [0]}, "needs sizes"),
+        ({"inputs": "x", "sizes": "all"}, "needs sizes"),
+        ({"inputs": "xs", "sizes": "auto", "optional": True}, "'xs'"),
         ({"inputs": "x", "sizes": [8], "dim": "batch"}, "whole number"),
         ({"inputs": "x", "sizes": [8], "value": {"y": 1}}, "value="),
         ({"inputs": "xs", "sizes": [8]}, "'xs'.*Did you mean 'x'"),

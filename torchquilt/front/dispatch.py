@@ -19,6 +19,7 @@ from torchquilt.guards.check import first_accepting, is_untraceable
 from torchquilt.guards.libraries import growing_dims
 from torchquilt.guards.paths import MODEL, Locals
 from torchquilt.regions.scope import Trace
+from torchquilt.transforms.buckets import parting
 
 _NOTHING = "it breaks the graph wherever it computes, so nothing was compiled"
 
@@ -47,6 +48,7 @@ class Dispatcher:
         self._bound: dict[str, Callable[..., Any]] = {}
         self._history = tracer.backend.scope.history
         self._hook = FrameHook(tracer)
+        self._part = parting(tracer.backend.pipeline, parameter_names(tracer.model))
         #: The skipped functions that ``explain()`` already lists.
         self.reported: set[types.CodeType] = set()
         for start in (OUTERMOST, *self._starts.values()):
@@ -64,6 +66,8 @@ class Dispatcher:
         self._history.call += 1
         outer_hook = dynamo.set_eval_frame(None)
         try:
+            if self._part:
+                args, kwargs = self._part(args, kwargs)
             local = {MODEL: model, "args": args, "kwargs": kwargs}
             frames = self.tracer.frames.get(start, [])
             is_checked = self.checking or start is not OUTERMOST
@@ -105,6 +109,7 @@ class Dispatcher:
         """The outermost frame's version for these arguments, traced now if need be."""
         if is_untraceable():
             return None
+        args, kwargs = self._part(args, kwargs) if self._part else (args, kwargs)
         local = {MODEL: self.tracer.model, "args": args, "kwargs": kwargs}
         return self._match(local)[0] or self._frame_for(Call(OUTERMOST, self.globals, local))
 

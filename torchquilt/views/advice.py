@@ -27,6 +27,7 @@ _EDITS = (
 #: Changes to how the model is compiled or called, which need no edit to it.
 _CHOICES = (
     (r"runs beside the graph", "The result is the same. docs/training.md says what joins a graph."),
+    (r"at the unpadded size", "Buckets(same_dropout=False) captures it, with other masks."),
     (r"^tracing failed", "Set the torchquilt logger to INFO to see the traceback."),
     (r"evicted", "Raise max_captures, or pad inputs to a few sizes with tq.Buckets."),
     (r"keep changing|changed from \w+\[", "Pad to a few sizes with tq.Buckets."),

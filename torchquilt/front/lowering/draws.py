@@ -1,40 +1,44 @@
-"""Among the nodes that ``tq.checkpoint`` chose, save what is drawn and compute the rest again.
-
-torch's checkpoint draws again from a saved state of the generator, which no capture can do.
-"""
+"""Arrange a graph's random draws so that it can be captured, and still draws what eager does."""
 
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from torchquilt.regions.effects import draws
+from torchquilt.regions.program import Program
+from torchquilt.runners.padding.draws import apply_mask, changed_draws, draw_first
+from torchquilt.runners.padding.plan import OTHER_DRAWS
+from torchquilt.transforms.buckets import Buckets, keeps_dropout, padded_symbols
 from torchquilt.transforms.toolkit.checkpoint import KEEPS_DRAWS
+from torchquilt.transforms.toolkit.pipeline import Pipeline
 
-_aten = torch.ops.aten
 
+def keep_draws(nodes: Iterable[Node]) -> None:
+    """Under a checkpoint, save what a joint graph's ``nodes`` draw, and compute the rest again.
 
-def keep_draws(draws: Iterable[Node]) -> None:
-    """Take the tag for recomputing off those of a joint graph's ``draws`` that are chosen."""
-    for node in list(draws):
-        if "recompute" in node.meta and KEEPS_DRAWS in node.meta.get("custom", ()):
-            items = [user for user in node.users if user.target is operator.getitem]
-            if node.target is _aten.native_dropout.default and node.args[2] is not False:
-                _apply_mask_apart(node, {item.args[1]: item for item in items})
-            for each in node, *items:
+    torch's checkpoint draws again from a saved state of the generator, which no capture can do.
+    """
+    for node in list(nodes):
+        is_chosen = KEEPS_DRAWS in node.meta.get("custom", ())
+        if "recompute" in node.meta and (is_chosen or draws(node)):
+            items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+            is_dropout = node.target is torch.ops.aten.native_dropout.default
+            if is_dropout and node.args[2] is not False and 1 in items:
+                apply_mask(node, items[1])  # so that the mask is all that is saved
+            for each in node, *items.values():
                 each.meta.pop("recompute", None)
 
 
-def _apply_mask_apart(dropout: Node, items: dict[Any, Node]) -> None:
-    """So that the mask is all that is saved. Dropout's backward is the same product."""
-    if items.keys() != {0, 1}:
-        return
-    given: Any = dropout.args
-    result, mask = items[0], items[1]
-    scale = 0.0 if given[1] == 1 else 1 / (1 - given[1])
-    with dropout.graph.inserting_after(max(result, mask)):
-        op = _aten.native_dropout_backward.default
-        masked = dropout.graph.call_function(op, (given[0], mask, scale))
-    result.replace_all_uses_with(masked, propagate_meta=True)
-    dropout.graph.erase_node(result)
+def draw_as_unpadded(forward: Graph, traced: Program, pipeline: Pipeline) -> None:
+    """Keep ``Buckets`` from changing the draws of ``forward``, or note why it does."""
+    changing = [
+        each
+        for each in pipeline
+        if isinstance(each, Buckets) and changed_draws(forward, padded_symbols(each, traced))
+    ]
+    if changing:
+        is_wanted = all(map(keeps_dropout, changing))
+        reason = "it draws for the padded shape; same_dropout=True gives dropout eager's masks"
+        traced.graph_module.meta[OTHER_DRAWS] = draw_first(forward) if is_wanted else reason

@@ -16,6 +16,7 @@ from torchquilt.errors import GuardError
 from torchquilt.front.lowering.aliasing import Aliasing, addressed_inputs
 from torchquilt.front.lowering.aot_wrappers import Runtime, noting
 from torchquilt.front.lowering.backward import Backward, Boxed
+from torchquilt.front.lowering.draws import draw_as_unpadded
 from torchquilt.front.lowering.owned import Lifted, check_unwritten
 from torchquilt.front.lowering.partition import split_joint
 from torchquilt.front.lowering.rerun import Recipe
@@ -28,6 +29,7 @@ from torchquilt.regions.program import Direction, Program, results_of
 from torchquilt.regions.region import Region, RegionCallable
 from torchquilt.regions.source import modules_of, source_of
 from torchquilt.regions.tidy import tidy
+from torchquilt.runners.padding.plan import WRITTEN
 from torchquilt.transforms.toolkit.derived.supply import Owned
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.transforms.toolkit.transform import Stage
@@ -108,6 +110,7 @@ class Lowering:
             compiled: Callable[..., Any] = backend(lifted.program.graph_module, lifted.inputs)
         if any(isinstance(each, torch.Tensor) and not each.is_leaf for each in inputs):
             self.traced.scope.state[_HOLDS_ACTIVATIONS] = True
+        self.traced.graph_module.meta[WRITTEN] = []
         if any(self._mutated) or self._addressed:
             # Where autograd has merged inputs or added some, its positions are not ours.
             aligned = len(self._mutated) == len(lifted.inputs)
@@ -115,6 +118,7 @@ class Lowering:
             check_unwritten(self.owned, self.traced, written if aligned else None)
             own = set(range(len(inputs)))
             self.aliasing = Aliasing.of(inputs, written & own, self._addressed & own)
+            self.traced.graph_module.meta[WRITTEN] = sorted(written & own)
         if "fwd" in self._linked:
             self._plan_reruns(len(lifted.inputs))
         return compiled
@@ -193,6 +197,8 @@ class Lowering:
             _describe(node, given, direction)
         if direction == "inf" and self.traced.graph_module.meta.get(HOLDS_STEP):
             streamline(graph_module.graph)
+        if direction != "bwd":
+            draw_as_unpadded(graph_module.graph, self.traced, self.pipeline)
         tidy(graph_module.graph)
         graph_module.recompile()
         program = Program(f"{self.traced.name}.{direction}", direction, graph_module, scope)

@@ -63,7 +63,7 @@ def _without_duplicates(graph: Graph) -> Graph:
 def _pin_draws(graph: Graph) -> list[Node]:
     """Keep each draw on its own side, and return the forward's.
 
-    A checkpointed draw is left alone: torch repeats it from the generator's saved state.
+    What is still tagged for a checkpoint, such as a custom op, is left to torch.
     """
     forward = []
     for node in filter(_may_draw, graph.nodes):

@@ -22,6 +22,7 @@ from torchquilt.front.lowering.unused import whole
 from torchquilt.regions.effects import draws, is_ordered, is_random, packet_of
 from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Program, results_of
+from torchquilt.runners.padding.draws import is_drawn_unpadded
 
 aten = torch.ops.aten
 #: A larger activation is not kept alive by a graph that has only had ordinary backwards.
@@ -62,6 +63,7 @@ class ForwardCall:
         #: For an input that is kept in another form, a tensor that shares its version.
         self._witnesses: dict[int, Tensor] = {}
         self._states = [_state_of(generator) for generator in recipe.generators]
+        self._is_drawn_unpadded = is_drawn_unpadded(recipe.forward)
         self._again: tuple[list[Any], Sequence[Any]] | None = None
         for i in recipe.arguments:
             self._keep_argument(i, inputs[i])
@@ -112,6 +114,10 @@ class ForwardCall:
     def _kept_inputs(self, why: str, used: Collection[int]) -> list[Any]:
         recipe = self.recipe
         start = f"{recipe.traced.name} must run its forward again for {why}, but"
+        if self._is_drawn_unpadded:
+            raise QuiltError(
+                f"{start} that would draw for the padded shape. Give Buckets same_dropout=False."
+            )
         if not self._inputs and recipe.tensors:
             raise QuiltError(f"{start} an earlier backward freed it. Give that retain_graph=True.")
         kept: list[Any] = [

@@ -21,6 +21,7 @@ from torchquilt.front.steps.gradients import (
     likely_reached,
 )
 from torchquilt.front.steps.graph import Joined
+from torchquilt.front.steps.leaves import NewLeaves
 from torchquilt.front.steps.optimizers import Groups, Stepper, why_beside
 from torchquilt.front.steps.rules import UpdateWeights, rule_for
 from torchquilt.front.tracing.frame import Call, summary
@@ -40,6 +41,7 @@ class StepTracer:
         self._refusal: str | None = None
         self._has_failed = False
         self._joined: Joined | None = None
+        self._leaves = NewLeaves(call.code)
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -59,6 +61,7 @@ class StepTracer:
             dynamo.replaced(translator, "inline_user_function_return", call),
             dynamo.replaced(kinds.TensorVariable, "method_backward", backward),
             dynamo.replaced(optim.Variable, "var_getattr", _attribute_of(attribute)),
+            self._leaves.intercepting(),
         ):
             yield
 
@@ -67,7 +70,9 @@ class StepTracer:
 
         def compile_step(graph_module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             joined = self._joined
-            if joined is None or joined.output is not dynamo.current_output():
+            joined = joined if joined and joined.output is dynamo.current_output() else None
+            self._leaves.check(graph_module, inputs, has_step=bool(joined and joined.backwards))
+            if joined is None:
                 return compile_graph(graph_module, inputs)
             self._has_failed = True
             run = joined.compiled(graph_module, inputs, compile_graph)
@@ -84,7 +89,7 @@ class StepTracer:
         elif isinstance(cause, CannotJoin):
             self._refusal = cause.args[0]
         else:
-            return False
+            return self._leaves.retreat()
         return True
 
     def retreat(self, error: Exception) -> bool:

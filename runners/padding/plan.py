@@ -1,9 +1,8 @@
-"""Pad a graph's inputs up to a bucket and slice its results, by a plan that JSON can hold."""
+"""Which of a graph's inputs to pad and which results to slice, as data that JSON can hold."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +11,16 @@ from torch.fx import Node
 
 from torchquilt._compat import capture as private
 from torchquilt._compat import core
-from torchquilt._compat.fields import version_of
 from torchquilt.errors import QuiltError
 from torchquilt.regions.port import NAME
 from torchquilt.regions.program import Program
-from torchquilt.regions.scope import Scope
 from torchquilt.regions.source import source_of
 from torchquilt.regions.symbols import SYMBOLIC, symbols_of
 
+#: Keys of a traced graph's ``meta``: the positions of the inputs that it writes to, and why
+#: padding changes the random numbers that it draws.
+WRITTEN, OTHER_DRAWS = "quilt_written", "quilt_other_draws"
+CONSTANT = "its size was traced as a constant; pass dynamic=True if it may vary"
 #: Ops for which zeros are not neutral, so that padding along what they reduce changes the result.
 _AVERAGES = ("mean", "nanmean", "var", "std", "var_mean", "std_mean", "median", "prod")
 
@@ -33,24 +34,34 @@ def _text(size: Any) -> str:
     return str(private.PythonPrinter().doprint(size.node.expr if hasattr(size, "node") else size))
 
 
+def named_sizes(traced: Program, dims: Mapping[str, int], optional: bool) -> list[Any]:
+    """The traced sizes of those of ``dims`` that the graph takes."""
+    named = {node.meta.get(NAME, node.name): _value(node) for node in traced.placeholders}
+    return [
+        _size(name, named[name], dim)
+        for name, dim in dims.items()
+        if name in named and not (optional and _lacks(named[name], dim))
+    ]
+
+
 def padding_plan(
-    traced: Program, dims: Mapping[str, int], values: Mapping[str, float]
+    traced: Program, sizes: Sequence[Any], values: Mapping[str, float]
 ) -> dict[str, Any]:
     """Which inputs to pad and which results to slice; or, as ``refusal``, why none may be."""
-    named = {node.meta.get(NAME, node.name): node for node in traced.placeholders}
-    plan: dict[str, Any] = {"names": list(named), "inputs": [], "refusal": None}
-    sizes = [_size(name, _value(named[name]), dim) for name, dim in dims.items() if name in named]
+    names = [node.meta.get(NAME, node.name) for node in traced.placeholders]
+    plan: dict[str, Any] = {"names": names, "inputs": [], "refusal": None}
     dynamic = [size for size in sizes if symbols_of(size)]
     if not dynamic:
         # Dynamo gives the sizes 0 and 1 graphs of their own, and those need no padding.
         if any(int(size) > 1 for size in sizes):
-            plan["refusal"] = "its size was traced as a constant; pass dynamic=True if it may vary"
+            plan["refusal"] = CONSTANT
         return plan
     padded = {size.node.expr for size in dynamic}
     if not all(size.is_Symbol for size in padded):
         return {**plan, "refusal": "its size is tied to the size of another dimension"}
     plan["refusal"] = next(_refusals(traced, padded), None)
     plan["padded"] = sorted(map(str, padded))
+    plan["other_draws"] = traced.graph_module.meta.get(OTHER_DRAWS)
     plan["numbers"] = {
         str(i): _text(value)
         for i, value in enumerate(map(_value, traced.placeholders))
@@ -64,7 +75,7 @@ def padding_plan(
             shape, strides = list(map(_text, value.shape)), list(map(_text, value.stride()))
             plan["inputs"].append([i, shape, strides, fill])
     plan["results"] = [
-        [i, list(map(_text, value.shape)), _order(value)]
+        [i, list(map(_text, value.shape)), order_of(value)]
         if isinstance(value, Tensor)
         else [i, _text(value), None]
         for i, value in enumerate(map(_value, traced.results))
@@ -73,10 +84,14 @@ def padding_plan(
     return plan
 
 
+def _lacks(value: Any, dim: int) -> bool:
+    return not isinstance(value, Tensor) or not -value.dim() <= dim < value.dim()
+
+
 def _size(name: str, value: Any, dim: int) -> Any:
     if not isinstance(value, Tensor):
         raise QuiltError(f"Buckets can pad only tensors, and {name} is not one.")
-    if not -value.dim() <= dim < value.dim():
+    if _lacks(value, dim):
         raise QuiltError(f"Buckets has dim={dim}, but {name} has {value.dim()} dimensions.")
     return value.shape[dim]
 
@@ -104,7 +119,7 @@ def _guards(shape_env: Any, padded: set[Any], known: Mapping[str, Any]) -> list[
     ]
 
 
-def _order(value: Tensor) -> list[int]:
+def order_of(value: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in value.stride()]
     return sorted(range(value.dim()), key=lambda dim: -(strides[dim] or 0))
@@ -118,10 +133,12 @@ def _refusals(traced: Program, padded: set[Any]) -> Iterator[str]:
         return [dim for dim, size in enumerate(shape) if padded.intersection(symbols_of(size))]
 
     results = [value for value in map(_value, traced.results) if isinstance(value, Tensor)]
+    written = [_value(traced.placeholders[i]) for i in traced.graph_module.meta[WRITTEN]]
+    shared = [value for value in (*results, *written) if isinstance(value, Tensor)]
     for node in traced.placeholders:
         if dims(value := _value(node)):
             name = node.meta.get(NAME, node.name)
-            if version_of(value) or any(core.is_alias_of(value, result) for result in results):
+            if any(core.is_alias_of(value, each) for each in shared):
                 yield f"the graph changes {name} in place or returns a view of it"
     for value in [*results, *map(_value, traced.placeholders)]:
         sizes: list[Any] = [value.shape[dim] for dim in dims(value)]
@@ -150,80 +167,3 @@ def _sees_padding(op: Any, node: Node, reduces: bool, dims: Sequence[int]) -> bo
         items[at : at + 1] = [None] * missing
     starts = (getattr(items[dim], "start", items[dim]) for dim in dims if dim < len(items))
     return any(isinstance(start, int) and start < 0 for start in starts)
-
-
-class Padded:
-    """Calls a graph at the size of a bucket. Every call pads afresh, so no old row is left."""
-
-    def __init__(
-        self,
-        run: Callable[..., Any],
-        plan: Mapping[str, Any],
-        sizes: Sequence[int],
-        name: str,
-        scope: Scope,
-    ) -> None:
-        self._run, self._plan, self._sizes = run, plan, sizes
-        self._name, self._scope = name, scope
-        self._symbols = plan.get("symbols", {})
-        self._steps = functools.lru_cache(maxsize=4096)(self._work_out)
-
-    def __call__(self, *args: Any) -> Any:
-        places = self._symbols.values()
-        steps = self._steps(*(args[i] if d is None else args[i].shape[d] for i, d in places))
-        if isinstance(steps, str):
-            self._scope.fall_back(self._name, f"Buckets did not pad it: {steps}")
-        if isinstance(steps, str | None):
-            return self._run(*args)
-        numbers, inputs, outputs = steps
-        given = [numbers.get(i, value) for i, value in enumerate(args)]
-        for i, shape, strides, fill in inputs:
-            given[i] = args[i].new_empty_strided(shape, strides).fill_(fill)
-            given[i][tuple(map(slice, args[i].shape))].copy_(args[i])
-        results = list(self._run(*given))
-        for i, real, order in outputs:
-            results[i] = real if order is None else _slice(results[i], real, order)
-        return results
-
-    def _work_out(self, *values: int) -> Any:
-        """What to pad and slice for these sizes; None if nothing; or why it cannot be done."""
-        plan, real = self._plan, dict(zip(self._symbols, values, strict=True))
-        if plan["refusal"]:
-            return plan["refusal"]
-        if any(real[symbol] > self._sizes[-1] for symbol in plan["padded"]):
-            return f"it is larger than the largest size, {self._sizes[-1]}"
-        grown = {s: min(size for size in self._sizes if size >= real[s]) for s in plan["padded"]}
-        if (grown := {**real, **grown}) == real:
-            return None
-        if not all(_evaluate(plan["guards"], grown)):
-            return "the model takes another path, or fails, at the padded size"
-        inputs = [
-            (i, _evaluate(shape, grown), _evaluate(strides, grown), fill)
-            for i, shape, strides, fill in plan["inputs"]
-        ]
-        if not all(_has_room(shape, strides) for _, shape, strides, _ in inputs):
-            return "an input's strides leave no room for padding; make it contiguous"
-        numbers = {int(i): _evaluate(text, grown) for i, text in plan["numbers"].items()}
-        return numbers, inputs, [(i, _evaluate(e, real), o) for i, e, o in plan["results"]]
-
-
-def _evaluate(expression: Any, symbols: Mapping[str, int]) -> Any:
-    """The value of a traced size, condition, or list of them. They hold no text of the user's."""
-    if isinstance(expression, list):
-        return [_evaluate(item, symbols) for item in expression]
-    return eval(expression, {**private.SIZE_FUNCTIONS, **symbols})
-
-
-def _has_room(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < reach:
-            return False
-        reach += (size - 1) * stride
-    return True
-
-
-def _slice(result: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
-    """The real part of ``result``, as dense as it would have been without padding."""
-    part = result[tuple(map(slice, shape))].permute(order).contiguous()
-    return part.permute([order.index(dim) for dim in range(len(order))])
