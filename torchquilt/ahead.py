@@ -11,8 +11,10 @@ import torch
 
 from torchquilt.artifact.model import module_in
 from torchquilt.artifact.state import random_state_kept, state_kept
-from torchquilt.compiled import Compiled, compile
+from torchquilt.compiled import Compiled, compile, wrap
+from torchquilt.covering import check_model, cover
 from torchquilt.errors import QuiltError
+from torchquilt.front.bounds import Generate
 from torchquilt.front.dispatch import OUTERMOST, Dispatcher
 from torchquilt.front.signatures import OnMiss, is_strict
 from torchquilt.front.tracing.frame import Frame
@@ -20,6 +22,7 @@ from torchquilt.plugins import registry
 from torchquilt.regions.port import ORIGIN, Origin
 from torchquilt.runners.model_captures import ModelCaptures
 from torchquilt.views.observers import DumpDir
+from torchquilt.views.progress import tracked
 
 _MODES = ("train", "eval")
 _CONTEXTS = {
@@ -73,7 +76,9 @@ class Example:
 
 def aot_compile(
     model: Callable[..., Any],
-    examples: Iterable[Example | tuple[Any, ...] | dict[str, Any] | torch.Tensor] | Example,
+    examples: Iterable[Example | Generate | tuple[Any, ...] | dict[str, Any] | torch.Tensor]
+    | Example
+    | Generate,
     transforms: registry.Transforms = None,
     *,
     dynamic: bool | None = None,
@@ -87,7 +92,8 @@ def aot_compile(
 
     Args:
         model, transforms, fullgraph, dump_dir: as for ``tq.compile``.
-        examples: ``Example`` objects. A tuple, a dict or a tensor stands for one with no contexts.
+        examples: ``Example`` and ``Generate`` objects. A tuple, a dict or a tensor stands for an
+            ``Example`` with no contexts.
         dynamic: True traces all sizes as dynamic. Otherwise only marked ones are.
         on_miss: for a call that no signature accepts, ``"raise"`` a ``GuardError``, or
             ``"compile"`` it.
@@ -97,16 +103,18 @@ def aot_compile(
     dispatcher, module = compiled._dispatcher, module_in(compiled.original)
     if module is not None and any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise QuiltError("The model has lazy weights. Call it once, then compile it ahead of time.")
-    tracer, rules = dispatcher.tracer, dispatcher.signatures
-    rules.enforce()
+    for bounds in (each for each in listed if isinstance(each, Generate)):
+        check_model(compiled.original, bounds)
+    tracer = dispatcher.tracer
+    dispatcher.signatures.enforce()
     tracer.dynamic = bool(dynamic)
-    for number, example in enumerate(listed):
+    for number, example in enumerate(tracked(listed, "compiling ahead", "example")):
         try:
-            with random_state_kept(), entered(example, module):
-                for _ in range(_MAX_RUNS):
-                    _run(dispatcher, example)
-                    if rules.accepts(example.args, example.kwargs):
-                        break
+            with random_state_kept():
+                if isinstance(example, Generate):
+                    cover(dispatcher, example)
+                else:
+                    _compile(dispatcher, example)
         except Exception as error:
             error.add_note(f"This happened in example {number} of tq.aot_compile.")
             raise
@@ -117,17 +125,17 @@ def aot_compile(
     if captures := compiled._scope.state.get(ModelCaptures):
         captures.clear()
     tracer.dynamic, tracer.sealed = dynamic, strict
-    return compiled
+    return wrap(dispatcher)  # its class depends on whether bounds were declared
 
 
-def _examples(examples: Any) -> list[Example]:
-    examples = [examples] if isinstance(examples, Example) else examples
+def _examples(examples: Any) -> list[Example | Generate]:
+    examples = [examples] if isinstance(examples, Example | Generate) else examples
     is_list = isinstance(examples, Iterable) and not isinstance(examples, torch.Tensor | Mapping)
     if not is_list or not (examples := list(examples)):
         raise QuiltError("tq.aot_compile needs a list of examples, such as [tq.Example((x,))].")
     return [
         each
-        if isinstance(each, Example)
+        if isinstance(each, Example | Generate)
         else Example((), each)
         if isinstance(each, Mapping)
         else Example(each)
@@ -155,6 +163,14 @@ def entered(example: Example, module: torch.nn.Module | None) -> Iterator[None]:
     finally:
         for each, training in modes:
             each.training = training
+
+
+def _compile(dispatcher: Dispatcher, example: Example) -> None:
+    with entered(example, module_in(dispatcher.tracer.model)):
+        for _ in range(_MAX_RUNS):
+            _run(dispatcher, example)
+            if dispatcher.signatures.accepts(example.args, example.kwargs):
+                break
 
 
 def _run(dispatcher: Dispatcher, example: Example) -> None:

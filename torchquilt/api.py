@@ -5,6 +5,7 @@ from torchquilt.artifact.archive import read_manifest
 from torchquilt.artifact.weights import read_weights
 from torchquilt.compiled import Compiled, compile
 from torchquilt.errors import ArtifactError, GuardError, QuiltError, QuiltWarning, TransformError
+from torchquilt.front.bounds import Generate
 from torchquilt.loading import load
 from torchquilt.measuring.compare import compare
 from torchquilt.measuring.profile import profile
@@ -67,6 +68,7 @@ __all__ = [
     "FoldConstants",
     "Freeze",
     "FxPass",
+    "Generate",
     "GraphDriver",
     "GuardError",
     "Inductor",

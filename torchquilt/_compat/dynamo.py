@@ -53,7 +53,9 @@ if TYPE_CHECKING:
     from torch._guards import tracing as tracing
     from torch.distributed import _DEFAULT_FIRST_BUCKET_BYTES as FIRST_BUCKET_BYTES
     from torch.fx._lazy_graph_module import _use_lazy_graph_module as lazy_graph_modules
+    from torch.fx.experimental import _config as shape_config
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP as SYMPY_INTERP
+    from torch.fx.experimental.symbolic_shapes import DimDynamic as DimDynamic
     from torch.overrides import _get_current_function_mode_stack as function_modes
 
 _find = lazy_names(
@@ -90,6 +92,23 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
                 setattr(owner, name, before)
             else:
                 delattr(owner, name)
+
+
+@contextlib.contextmanager
+def sizes_from_one() -> Iterator[None]:
+    """In the block's traces a dynamic size may be 1, and equal ones share a symbol, under guards."""
+    builder, kinds = _find("builder"), _find("DimDynamic")
+
+    def shared(*args: Any, **kwargs: Any) -> Any:
+        context = decide(*args, **kwargs)
+        sizes = context.dynamic_sizes
+        sizes[:] = [kinds.DUCK if size is kinds.DYNAMIC else size for size in sizes]
+        return context
+
+    with compile_lock(), _find("shape_config").patch(backed_size_oblivious=True):
+        decide = builder._automatic_dynamic
+        with replaced(builder, "_automatic_dynamic", shared):
+            yield
 
 
 def current_output() -> Any:

@@ -21,6 +21,7 @@ from torchquilt.artifact.values import Decoder
 from torchquilt.artifact.weights import read_tensors
 from torchquilt.errors import ArtifactError
 from torchquilt.front.backend import Backend
+from torchquilt.front.bounds import Generate, declared
 from torchquilt.front.dispatch import Dispatcher
 from torchquilt.front.tracer import Tracer
 from torchquilt.runners.collector import collector_paused
@@ -118,6 +119,7 @@ def _restore(
         importlib.import_module(module)
     runs = load_lowerings(reader.json(GRAPHS), reader.json(NATIVE), decode, tracer.backend)
     load_frames(reader.json(FRAMES), decode, runs, dispatcher)
+    declared(scope).extend(Generate(**each) for each in manifest.get("generate", ()))
     scope.state[sources.Provenance] = sources.Provenance(
         script, traced, manifest["unstored_guards"], state
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchquilt.artifact.sources import provenance_of, traced_sources
 from torchquilt.artifact.values import Encoder
 from torchquilt.artifact.writer import writing
 from torchquilt.errors import QuiltWarning
+from torchquilt.front.bounds import declared
 from torchquilt.front.dispatch import Dispatcher
 from torchquilt.views.report import Report
 
@@ -95,6 +97,7 @@ def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> d
         "options": tracer.options,
         "transforms": transforms,
         "signatures": signatures,
+        "generate": list(map(dataclasses.asdict, declared(backend.scope))),
         "unstored_guards": list(dict.fromkeys([*origin.unstored_guards, *unstored])),
         "pickled_weights": [] if tensors is None else tensors.pickled,
         "unstored_hooks": [] if tensors is None else model.hooked(tracer.model, tensors),

@@ -10,6 +10,7 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt._compat.lock import is_compiling_here
+from torchquilt.front.bounds import bounded_members
 from torchquilt.front.methods import method_members
 from torchquilt.front.tracer import Tracer
 
@@ -79,6 +80,7 @@ def class_for(tracer: Tracer, base: type) -> Any:
         return cls.__getattr__(self, name)
 
     methods = method_members(tracer.model, tracer.methods)
+    methods |= bounded_members(cls, tracer.backend.scope)
     members: dict[str, Any] = {
         **{name: method for name, method in methods.items() if name not in vars(base)},
         "__module__": cls.__module__,

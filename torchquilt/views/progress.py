@@ -2,13 +2,15 @@
 
 import logging
 import sys
-from typing import Any, TextIO
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO, TypeVar
 
 from torchquilt.regions.program import Program
 from torchquilt.regions.scope import Observer
 from torchquilt.views.wording import counted, duration
 
 log = logging.getLogger("torchquilt")
+Item = TypeVar("Item")
 
 
 def _watched_stream() -> TextIO | None:
@@ -17,6 +19,21 @@ def _watched_stream() -> TextIO | None:
         return sys.stdout
     terminal = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
     return sys.stderr if terminal else None
+
+
+def tracked(items: Sequence[Item], title: str, unit: str) -> Iterator[Item]:
+    """``items`` in turn, with a bar that is cleared at the end."""
+    stream = _watched_stream()
+    if stream is None:
+        yield from items
+        return
+    from tqdm import tqdm
+
+    # A few items take nearly all the time, so a rate or an estimate would mislead.
+    shape = "{l_bar}{bar}| {n_fmt}/{total_fmt} {unit}s [{elapsed}]"
+    yield from tqdm(
+        items, title, unit=unit, file=stream, leave=False, miniters=1, bar_format=shape
+    )
 
 
 class Progress(Observer):
