@@ -105,7 +105,12 @@ def sizes_from_one() -> Iterator[None]:
         sizes[:] = [kinds.DUCK if size is kinds.DYNAMIC else size for size in sizes]
         return context
 
-    with compile_lock(), _find("shape_config").patch(backed_size_oblivious=True):
+    with (
+        compile_lock(),
+        _find("shape_config").patch(backed_size_oblivious=True),
+        # To rebuild a view from this cache, torch guards on each of its sizes not being 1.
+        _find("config").patch(fake_tensor_cache_enabled=False),
+    ):
         decide = builder._automatic_dynamic
         with replaced(builder, "_automatic_dynamic", shared):
             yield
