@@ -1,6 +1,7 @@
 """Loading a saved model: time to the first result, steady state, and peak memory.
 
 python -m benchmarks.load [--depth 32] [--rounds 3] [--megabytes 1024]
+python -m benchmarks.load gpt2 [--rounds 3] [--keep FOLDER]
 """
 
 import argparse
@@ -18,17 +19,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers as hf
 
 import torchquilt as tq
 from benchmarks import timing, workloads
 
-#: Imported before any clock starts, for both contestants.
+#: Imported before any clock starts, for every contestant.
 IMPORTS = (
     "torch._dynamo",
     "torch._inductor.compile_fx",
     "torch._functorch.aot_autograd",
     "torchquilt.loading",
+    "transformers.models.gpt2.modeling_gpt2",
 )
+GPT2, BOUNDS, PROMPT = "openai-community/gpt2", tq.Generate(batch=4, length=512), 12
 
 
 def first_result(folder: Path, contestant: str, depth: int) -> float:
@@ -44,6 +48,47 @@ def first_result(folder: Path, contestant: str, depth: int) -> float:
     torch.testing.assert_close(result, workload.step(workload.model)())
     assert contestant != "tq.load" or model.stats.traces == 0
     return seconds
+
+
+def first_token(folder: Path, contestant: str, prompt: int) -> float:
+    """Seconds from the file of the trained GPT-2 to its first token."""
+    tokens = torch.randint(1000, 30000, (1, prompt), generator=torch.manual_seed(0))
+    request = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 1, "pad_token_id": 0}
+    model: Any
+    start = time.perf_counter()
+    if contestant == "tq.load":
+        model = tq.load(folder / "gpt2.quilt")
+    else:
+        model = hf.GPT2LMHeadModel.from_pretrained(folder / "gpt2")
+    if contestant == "torch.compile":
+        model.forward = torch.compile(model.forward)
+    result = model.generate(tokens, **request)
+    seconds = time.perf_counter() - start
+    if contestant == "tq.load":
+        assert torch.equal(result, model.original.generate(tokens, **request))
+        assert model.stats.traces == model.stats.fallbacks == 0
+    return seconds
+
+
+def race_to_first_token(folder: Path, rounds: int) -> None:
+    """Prepare what ``folder`` lacks, and time each contestant. Files come from the page cache."""
+    if not (folder / "gpt2").exists():
+        hf.GPT2LMHeadModel.from_pretrained(GPT2).save_pretrained(folder / "gpt2")
+    if not (folder / "gpt2.quilt").exists():
+        model = hf.GPT2LMHeadModel.from_pretrained(folder / "gpt2")
+        tq.aot_compile(model, [BOUNDS]).save(folder / "gpt2.quilt")
+    if not (folder / "inductor").exists():
+        in_fresh_process(first_token, folder, "torch.compile", PROMPT)
+    seconds: dict[str, list[float]] = {"tq.load": [], "eager": [], "torch.compile": []}
+    for contestant in [*seconds] * rounds:
+        seconds[contestant].append(in_fresh_process(first_token, folder, contestant, PROMPT))
+    for contestant, times in seconds.items():
+        spread = f"{min(times):.2f} to {max(times):.2f}"
+        print(f"first token, {contestant}: {statistics.median(times):.2f} s ({spread})")
+    ours, eager, theirs = map(statistics.median, seconds.values())
+    print(
+        f"{theirs / ours:.1f}× sooner than a warm torch.compile, {ours / eager:.2f}× eager's time"
+    )
 
 
 def peak_memory(folder: Path, action: str, megabytes: int) -> float:
@@ -105,6 +150,8 @@ def in_fresh_process(measure: Callable[..., float], folder: Path, name: str, siz
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", nargs="?", choices=("llama", "gpt2"), default="llama")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps gpt2's files between runs")
     parser.add_argument("--depth", type=int, default=32, help="the Llama's layers")
     parser.add_argument("--rounds", type=int, default=3, help="processes for each contestant")
     parser.add_argument("--megabytes", type=int, default=1024, help="weights, for peak memory")
@@ -118,6 +165,9 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if given.model == "gpt2":
+            race_to_first_token((given.keep or folder).absolute(), given.rounds)
+            return
         print(f"steady state, loaded over saved: {steady_state(folder, given.depth)} as fast")
         in_fresh_process(first_result, folder, "torch.compile", given.depth)  # fills its cache
         seconds: dict[str, list[float]] = {"tq.load": [], "torch.compile": []}

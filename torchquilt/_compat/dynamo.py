@@ -96,7 +96,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sizes_from_one() -> Iterator[None]:
-    """In the block's traces a dynamic size may be 1, and equal ones share a symbol, under guards."""
+    """In the block's traces a dynamic size may be 1, and equal ones share a guarded symbol."""
     builder, kinds = _find("builder"), _find("DimDynamic")
 
     def shared(*args: Any, **kwargs: Any) -> Any:

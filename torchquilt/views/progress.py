@@ -31,9 +31,7 @@ def tracked(items: Sequence[Item], title: str, unit: str) -> Iterator[Item]:
 
     # A few items take nearly all the time, so a rate or an estimate would mislead.
     shape = "{l_bar}{bar}| {n_fmt}/{total_fmt} {unit}s [{elapsed}]"
-    yield from tqdm(
-        items, title, unit=unit, file=stream, leave=False, miniters=1, bar_format=shape
-    )
+    yield from tqdm(items, title, unit=unit, file=stream, leave=False, miniters=1, bar_format=shape)
 
 
 class Progress(Observer):

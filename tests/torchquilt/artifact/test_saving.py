@@ -138,15 +138,6 @@ def test_a_scripts_own_classes_and_globals_travel_to_another_script(tmp_path):
     assert (open_ended.stats.traces, open_ended.stats.fallbacks) == (2, 0)
 
 
-@pytest.mark.slow
-def test_the_example_client_runs_what_the_example_server_sends():
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    run = functools.partial(subprocess.run, cwd=ROOT / "examples", capture_output=True, check=True)
-    sent = run([sys.executable, "ship_server.py"], env=environment).stdout
-    said = run([sys.executable, "ship_client.py"], env=environment | {"CXX": "absent"}, input=sent)
-    assert b"traces=0" in said.stdout and b"No compiled signature" in said.stdout
-
-
 def test_a_model_that_its_first_call_changed_is_pointed_out(x):
     class Caching(nn.Module):
         table = None

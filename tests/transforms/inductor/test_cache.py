@@ -1,3 +1,4 @@
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.testing import assert_close
 
 import torchquilt as tq
+from torchquilt._compat import dynamo
 from torchquilt._native.cache import cache_folder
 from torchquilt.transforms.inductor import batch
 from torchquilt.transforms.inductor.cache import DiskCache
@@ -64,6 +66,20 @@ def test_a_dynamic_region_is_reused_only_where_its_assumptions_hold():
         return fast.stats.traces, fast.stats.compiled_regions
 
     assert [compiled_for(5, 6), compiled_for(7, 9), compiled_for(3)] == [(1, 1), (1, 0), (1, 1)]
+
+
+def test_code_for_sizes_from_two_does_not_serve_sizes_from_one():
+    def compiled_in(context, *counts):
+        fast = tq.compile(lambda a, b: a @ b, [tq.Inductor()])
+        for rows in counts:
+            a, b = torch.randn(rows, 12), torch.randn(12, 13)
+            dynamo.maybe_mark_dynamic(a, 0)
+            with context():
+                assert_close(fast(a, b), a @ b)
+        return fast.stats.traces, fast.stats.compiled_regions
+
+    assert compiled_in(contextlib.nullcontext, 5, 6) == (1, 1)
+    assert [compiled_in(dynamo.sizes_from_one, 5, 1) for _ in range(2)] == [(1, 1), (1, 0)]
 
 
 def test_the_key_covers_options_code_threads_and_torch(monkeypatch):
