@@ -36,7 +36,7 @@ def python(*args, given=None, **more):
 
 
 @functools.cache
-def shipped(device="cpu"):
+def shipped(device):
     model = models.gpt2(layers=1)[0].eval().to(device)
     return model, saved(tq.aot_compile(model, [BOUNDS], [tq.CUDAGraphRunner()]))
 
@@ -50,7 +50,7 @@ def test_every_request_within_the_bounds_gives_eagers_tokens_without_a_trace(dev
 
 
 def test_a_request_outside_the_bounds_is_told_which():
-    loaded = tq.load(shipped()[1])
+    loaded = tq.load(shipped("cpu")[1])
     beams, embeds = {"num_beams": 3}, {"inputs_embeds": torch.ones(1, 3, 32)}
     for tokens, options, cause in [
         (ONE.repeat(5, 1), {}, r"5 sequences are over batch=4 .* tq.Generate\(batch=5, length=5\)"),
@@ -70,7 +70,7 @@ def test_a_request_outside_the_bounds_is_told_which():
 
 
 def test_the_bounds_travel_with_a_copy_and_give_way_to_on_miss():
-    model, data = shipped()
+    model, data = shipped("cpu")
     assert tq.read_manifest(data)["generate"] == [{"batch": 4, "length": 24, "cache": "dynamic"}]
     with pytest.raises(tq.GuardError, match="length=24"):
         tq.load(saved(copy.deepcopy(tq.load(data)))).generate(ONE, max_new_tokens=30)
