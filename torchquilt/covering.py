@@ -197,7 +197,8 @@ def _trace(dispatcher: Dispatcher, calls: Calls, step: Step) -> None:
             if 1 < size != other_size:
                 dynamo.maybe_mark_dynamic(tensor, dim)
     counters = "" if step.is_prompt else r".*\.cumulative_length"
-    with torch.compiler.config.patch(dynamic_sources=counters), dynamo.sizes_from_one():
+    config: Any = torch.compiler.config
+    with config.patch(dynamic_sources=counters), dynamo.sizes_from_one():
         frame = dispatcher.frame_for((), arguments)
     if frame is None or frame.broken:
         skipped = dispatcher.tracer.skipped.get(OUTERMOST)
