@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <c10/core/TensorImpl.h>
 
+#include <typeinfo>
 #include <vector>
 
 namespace {
@@ -31,9 +32,12 @@ PyTypeObject *tensor_type;
 bool add_tensor(Words &words, PyObject *object) {
     if (!PyObject_TypeCheck(object, tensor_type)) return false;
     const c10::TensorImpl *impl = reinterpret_cast<Tensor *>(object)->impl;
-    if (!impl || !impl->has_storage() || impl->is_python_dispatch()) return false;
+    if (!impl || impl->is_python_dispatch()) return false;
+    // A plain tensor has no storage if it is a weight that a saved model left out.
+    static const c10::DataPtr none;
+    if (!impl->has_storage() && typeid(*impl) != typeid(c10::TensorImpl)) return false;
     // The context changes when memory becomes copy-on-write, which keeps its address.
-    const c10::DataPtr &memory = impl->unsafe_storage().data_ptr();
+    const c10::DataPtr &memory = impl->has_storage() ? impl->unsafe_storage().data_ptr() : none;
     const auto sizes = impl->sizes(), strides = impl->strides();
     const size_t start = words.size();
     words.resize(start + 6 + 2 * sizes.size());
@@ -80,6 +84,12 @@ bool add_version(Words &words, PyObject *dict) {
 extern "C" void *tq_start(PyObject *type, PyObject *tensor) {
     tensor_type = reinterpret_cast<PyTypeObject *>(type);
     return reinterpret_cast<Tensor *>(tensor)->impl;
+}
+
+// torch binds this for Python in its CUDA builds alone.
+extern "C" void tq_release_storage(PyObject *tensor, const char *why) {
+    c10::TensorImpl *impl = reinterpret_cast<Tensor *>(tensor)->impl;
+    impl->release_storage_and_set_meta_custom_data_ptr_error_msg_(std::string(why));
 }
 
 extern "C" PyObject *tq_tensors(PyObject *tensors) try {

@@ -72,6 +72,7 @@ def _open(path: Path) -> ctypes.PyDLL:
     code = ctypes.PyDLL(str(path))
     for function in code.tq_tensors, code.tq_objects:
         function.argtypes, function.restype = [ctypes.py_object], ctypes.py_object
+    code.tq_release_storage.argtypes = [ctypes.py_object, ctypes.c_char_p]
     code.tq_start.argtypes, code.tq_start.restype = [ctypes.py_object] * 2, ctypes.c_void_p
     probe = torch.Tensor()
     if code.tq_start(torch.Tensor, probe) != identity_of(probe):

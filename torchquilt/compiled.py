@@ -84,12 +84,15 @@ class Compiled(torch.nn.Module):
         """What was built and why: print it, show it in a notebook, or call ``to_dict()``."""
         return Report(self._scope, self.pipeline)
 
-    def save(self, path: Target, *, weights: bool = True) -> None:
+    def save(self, path: Target, *, weights: bool = True, derived_only: bool = False) -> None:
         """Write what has been compiled so far to a path or a binary file, for ``tq.load``.
 
         With ``weights=False`` the file holds no model, and ``tq.load`` takes one as ``model=``.
+        With ``derived_only=True`` it holds the rounded or packed weights that passes derived, in
+        place of those that no graph reads any more. Only the saved code can run that model.
         """
-        saving.save(self._quilt_dispatcher, path, weights=bool(weights))
+        options = {"weights": bool(weights), "derived_only": bool(derived_only)}
+        saving.save(self._quilt_dispatcher, path, **options)
         if self._quilt_forward is not None:
             message = "The forward that was set on the compiled model is not saved. Set it again."
             warnings.warn(message, QuiltWarning, stacklevel=2)

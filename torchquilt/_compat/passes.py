@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _find = lazy_names(
     globals(),
     {
+        "has_storage": "torch._C:_has_storage",
         "is_copy_on_write": "torch._C:_is_cow_tensor",
         "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
         "storage_at": "torch._C:_construct_storage_from_data_pointer",

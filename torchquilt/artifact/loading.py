@@ -8,10 +8,10 @@ import sys
 import types
 from typing import Any
 
-from torchquilt.artifact import archive, passes, sources
+from torchquilt.artifact import archive, left_out, passes, sources
 from torchquilt.artifact.archive import Reader
 from torchquilt.artifact.frames import load_frames
-from torchquilt.artifact.lowerings import load_lowerings
+from torchquilt.artifact.lowerings import install_libraries, load_lowerings
 from torchquilt.artifact.machine import mismatch
 from torchquilt.artifact.model import first_difference, unpickled
 from torchquilt.artifact.model_state import state_difference
@@ -57,6 +57,14 @@ def _unloadable(reader: Reader, foreign: str | None, cause: str) -> ArtifactErro
     )
 
 
+def _not_rebuilt(reader: Reader, reason: str) -> ArtifactError:
+    return ArtifactError(
+        f"{reader.title} cannot be used here, because {reason}. It was saved with "
+        "derived_only=True, so it lacks the weights to be compiled again. Save it again on such a "
+        'machine, or pass the whole model as model=, with on_miss="compile".'
+    )
+
+
 def _restore(
     reader: Reader,
     model: Any,
@@ -73,9 +81,14 @@ def _restore(
     about = reader.json(OUTLINE)
     if difference := model is not None and first_difference(about["outline"], model):
         raise ArtifactError(f"{reader.title} is for another model: {difference}.")
+    derived = about.get("left_out") if model is None else None
+    if derived and (reason := foreign or left_out.foreign(derived)):
+        raise _not_rebuilt(reader, reason)
     weights = read_tensors(reader, archive.WEIGHTS) if model is None else {}
     constants = read_tensors(reader, archive.CONSTANTS) if archive.CONSTANTS in reader else {}
     reader.verify()
+    if derived:
+        install_libraries(reader.json(NATIVE))  # one of them makes the weights that are left out
 
     is_given, state = model is not None, about.get("state", {})
     pickle, extras = reader.read(archive.MODEL) if model is None else b"", reader.json(PASSES)
@@ -102,6 +115,8 @@ def _restore(
     traced = [sources.TracedSource(**each) for each in manifest["source"]]
     change = difference or sources.first_change(traced, script)
     if change := change or passes.first_change(manifest["transforms"], pipeline):
+        if derived:
+            raise _not_rebuilt(reader, change)
         if strict:
             raise ArtifactError(
                 f"{reader.title} is stale: {change}. Compile and save the model again, or pass "
@@ -118,6 +133,8 @@ def _restore(
     for module in extras["imports"]:
         importlib.import_module(module)
     runs = load_lowerings(reader.json(GRAPHS), reader.json(NATIVE), decode, tracer.backend)
+    if derived:
+        left_out.restore(derived, weights, tracer)
     load_frames(reader.json(FRAMES), decode, runs, dispatcher)
     declared(scope).extend(Generate(**each) for each in manifest.get("generate", ()))
     scope.state[sources.Provenance] = sources.Provenance(

@@ -77,11 +77,15 @@ def _library_data(native: Native[Any]) -> dict[str, str] | None:
 
 def load_native(native: dict[str, Any]) -> list[CompiledRegion]:
     """Load what ``native_data`` gave, and return the regions' code."""
-    code = list(map(CompiledRegion.from_data, native["regions"]))
+    install_libraries(native)
+    return list(map(CompiledRegion.from_data, native["regions"]))
+
+
+def install_libraries(native: dict[str, Any]) -> None:
+    """Adopt the libraries that ``native_data`` gave, so that none has to be built."""
     for key, each in ("replay", library), ("stamps", stamps.library), ("packed", packed.library):
         if stored := native.get(key):
             each.install(stored["name"], base64.b64decode(stored["library"]))
-    return code
 
 
 def defining_modules(encode: Encoder) -> Iterator[str]:

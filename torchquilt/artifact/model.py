@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -82,10 +82,12 @@ def first_difference(saved: Mapping[str, str], model: Any) -> str | None:
     return None
 
 
-def pickled(model: Any, script: types.ModuleType) -> tuple[bytes, Tensors, dict[str, Any]]:
+def pickled(
+    model: Any, script: types.ModuleType, left_out: Collection[str] = ()
+) -> tuple[bytes, Tensors, dict[str, Any]]:
     """The model's pickle, its tensors, and what it needs of the script that is running."""
     for by_value in (True, False):
-        tensors = Tensors(named_tensors(model))
+        tensors = Tensors(named_tensors(model), left_out)
         pickler = Pickler(tensors, script, by_value=by_value)
         try:
             data = pickler.dumps(model)

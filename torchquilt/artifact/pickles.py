@@ -27,9 +27,10 @@ from torch.nn.utils import parametrize
 
 from torchquilt._compat import core, passes
 from torchquilt.artifact.script import MAIN, is_script, module_named, module_of, path_in
-from torchquilt.artifact.weights import Tensors, is_plain
+from torchquilt.artifact.weights import Tensors, is_plain, present
 from torchquilt.errors import ArtifactError
 from torchquilt.guards.members import HEAP_TYPE
+from torchquilt.transforms.toolkit.derived.absent import left_out
 from torchquilt.transforms.toolkit.naming import name_of, named
 
 #: What pickling an arbitrary object raises.
@@ -112,6 +113,9 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if is_plain(value):
             kind = isinstance(value, torch.nn.Parameter), value.requires_grad
+            if name := self._tensors.left_out.get(id(value)):
+                layout = tuple(value.shape), value.stride(), value.dtype, str(value.device)
+                return _stateful("left_out", (name, *layout, *kind), vars(value), "attributes")
             return _stateful("tensor", (self._tensors.key(value), *kind), vars(value), "attributes")
         match value:
             case types.ModuleType():
@@ -219,6 +223,18 @@ class Unpickler(pickle.Unpickler):
         if is_parameter and not isinstance(tensor, torch.nn.Parameter):
             return torch.nn.Parameter(tensor, requires_grad)
         return tensor.requires_grad_(requires_grad)
+
+    def _call_left_out(
+        self, name: str, shape: Any, strides: Any, dtype: torch.dtype, device: str, *kind: bool
+    ) -> torch.Tensor:
+        why = (
+            f"{name} was left out of the saved model by derived_only=True, so it cannot be read or "
+            "written. Make the calls that were compiled before saving, or save without that option."
+        )
+        like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        is_parameter, requires_grad = kind
+        like = torch.nn.Parameter(like, requires_grad) if is_parameter else like
+        return left_out(like.requires_grad_(requires_grad), present(device), why)
 
     def _call_attributes(self, owner: Any, attributes: dict[str, Any]) -> None:
         vars(owner).update(attributes)

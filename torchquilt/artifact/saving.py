@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from torchquilt._compat.lock import compile_lock
-from torchquilt.artifact import archive, model
+from torchquilt.artifact import archive, left_out, model
 from torchquilt.artifact.frames import frames_data
 from torchquilt.artifact.lowerings import Retrace, defining_modules, lowerings_data
 from torchquilt.artifact.machine import describe_needs
@@ -17,7 +17,7 @@ from torchquilt.artifact.script import MAIN
 from torchquilt.artifact.sources import provenance_of, traced_sources
 from torchquilt.artifact.values import Encoder
 from torchquilt.artifact.writer import writing
-from torchquilt.errors import QuiltWarning
+from torchquilt.errors import ArtifactError, QuiltWarning
 from torchquilt.front.bounds import declared
 from torchquilt.front.dispatch import Dispatcher
 from torchquilt.views.report import Report
@@ -26,9 +26,22 @@ OUTLINE, PASSES = "model.json", "passes.json"
 GRAPHS, FRAMES, NATIVE = "graphs.json", "frames.json", "native.json"
 
 
-def save(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> None:
+def save(
+    dispatcher: Dispatcher, target: archive.Target, *, weights: bool, derived_only: bool = False
+) -> None:
     """Write what ``dispatcher`` has compiled so far, and warn of what the file lacks."""
-    manifest = write(dispatcher, target, weights=weights)
+    if derived_only and not weights:
+        raise ArtifactError(
+            "derived_only=True saves some weights, and weights=False none. Give one."
+        )
+    manifest = write(dispatcher, target, weights=weights, derived_only=derived_only)
+    if derived_only and not manifest["left_out_weights"]:
+        warnings.warn(
+            "derived_only=True left nothing out: no parameter or buffer of the module is read by "
+            "passes such as QuantizeWeights alone. Compile only calls that need no gradient.",
+            QuiltWarning,
+            stacklevel=3,
+        )
     if manifest["retrace"]:
         message = f"This model will be traced again when it is loaded: {manifest['retrace']}."
         warnings.warn(message, QuiltWarning, stacklevel=3)
@@ -56,7 +69,9 @@ def save(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> No
         )
 
 
-def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> dict[str, Any]:
+def write(
+    dispatcher: Dispatcher, target: archive.Target, *, weights: bool, derived_only: bool = False
+) -> dict[str, Any]:
     """Write the artifact, and return the fields of its manifest."""
     tracer, rules, origin = (
         dispatcher.tracer,
@@ -77,14 +92,25 @@ def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> d
         except Retrace as reason:
             retrace = str(reason)
         signatures, sources = list(map(rules.describe, rules.frames)), traced_sources(tracer)
+        if derived_only and retrace:
+            raise ArtifactError(
+                f"The model must be traced again when it is loaded, since {retrace}, and that "
+                "needs all its weights. Save it without derived_only=True."
+            )
+        unread = left_out.choose(tracer) if derived_only else None
+    absent = unread.weights if unread else {}
+    if weights:
+        left_out.refuse_to_store(tracer.model, absent)
     pickle, tensors, script = (
-        model.pickled(tracer.model, origin.script) if weights else (b"", None, None)
+        model.pickled(tracer.model, origin.script, absent) if weights else (b"", None, None)
     )
     members[OUTLINE] = {
         "outline": model.outline(tracer.model),
         "state": state_data(tracer, origin.state or {}),
         "script": script,
     }
+    if unread and absent and tensors is not None:
+        members[OUTLINE]["left_out"] = unread.data(tensors)
     members[PASSES] = {"unnamed": unnamed, "imports": sorted({*defining_modules(encode)} - {MAIN})}
     members[archive.REPORT] = Report(backend.scope, backend.pipeline).to_dict()
     ports = (
@@ -101,6 +127,7 @@ def write(dispatcher: Dispatcher, target: archive.Target, *, weights: bool) -> d
         "unstored_guards": list(dict.fromkeys([*origin.unstored_guards, *unstored])),
         "pickled_weights": [] if tensors is None else tensors.pickled,
         "unstored_hooks": [] if tensors is None else model.hooked(tracer.model, tensors),
+        "left_out_weights": list(absent),
         "retrace": retrace,
         "source": [source._asdict() for source in sources],
     }

@@ -11,7 +11,7 @@ import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -68,7 +68,11 @@ def is_plain(value: Any) -> bool:
 class Tensors:
     """The tensors that go into one member, each once."""
 
-    def __init__(self, named: Mapping[str, torch.Tensor] | None = None) -> None:
+    def __init__(
+        self, named: Mapping[str, torch.Tensor] | None = None, left_out: Collection[str] = ()
+    ) -> None:
+        #: The names of those that are not stored, by their ids.
+        self.left_out: dict[int, str] = {}
         #: The tensors, by the names under which they are stored.
         self.by_key: dict[str, torch.Tensor] = {}
         #: The names of those that safetensors cannot hold.
@@ -76,7 +80,9 @@ class Tensors:
         self._keys: dict[int, str] = {}
         self._tied: dict[str, str] = {}
         for name, tensor in (named or {}).items():
-            if not is_plain(tensor):
+            if name in left_out:
+                self.left_out.setdefault(id(tensor), name)
+            elif not is_plain(tensor):
                 self.pickled.append(name)
             elif (key := self.key(tensor, name)) != name:
                 self._tied[name] = key
@@ -159,6 +165,12 @@ def read_weights(path: Source) -> dict[str, torch.Tensor]:
             QuiltWarning,
             stacklevel=2,
         )
+    if absent := reader.manifest.get("left_out_weights"):
+        warnings.warn(
+            f"{reader.title} was saved with derived_only=True, and lacks {absent!s:.200}.",
+            QuiltWarning,
+            stacklevel=2,
+        )
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(".")}
 
 
@@ -182,7 +194,7 @@ def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
         if not in_place or end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"the size or place of {key} is wrong")
         layout = layouts.get(key, {})
-        device = _present("cpu" if on_cpu else layout.get("device", "cpu"))
+        device = present("cpu" if on_cpu else layout.get("device", "cpu"))
         strides = layout.get("strides") or _dense(shape)
         if "storage" in layout:
             number, count = layout["storage"]
@@ -222,7 +234,7 @@ def _sizes(key: str, sizes: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _present(name: str) -> torch.device:
+def present(name: str) -> torch.device:
     device = torch.device(name)
     if (
         device.type != "cpu"

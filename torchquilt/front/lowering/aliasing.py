@@ -46,7 +46,7 @@ def _is_plain(cls: type[torch.Tensor]) -> bool:
 class Aliasing:
     """The overlaps that a graph was traced with."""
 
-    tensors: Sequence[int]
+    tensors: list[int]
     mutated: Collection[int]
     overlaps: Sequence[Overlap] = ()
     #: Inputs by position, and where in its storage each must start.
@@ -63,6 +63,10 @@ class Aliasing:
         fixed = {*addressed, *(i for overlap in overlaps for i in overlap[:2])}
         starts = [(i, inputs[i].storage_offset()) for i in tensors if i in fixed]
         return cls(tensors, mutated, overlaps, [each for each in starts if type(each[1]) is int])
+
+    def ignore(self, positions: Collection[int]) -> None:
+        """Stop comparing some inputs, which have no memory."""
+        self.tensors[:] = [position for position in self.tensors if position not in positions]
 
     def holds(self, inputs: Sequence[Any]) -> bool:
         """Whether the compiled graph is valid for ``inputs``."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchquilt._compat import passes
 from torchquilt.errors import TransformError
+from torchquilt.transforms.toolkit.derived.absent import memory_of
 from torchquilt.transforms.toolkit.naming import name_of
 
 #: A graph's inputs, or some of them, by position.
@@ -101,7 +102,7 @@ def as_tuple(returned: Any) -> tuple[Any, ...]:
 def place(weight: Tensor) -> Hashable:
     """Which elements of which memory ``weight`` is."""
     layout = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
-    return id(weight.untyped_storage()), *layout
+    return id(memory_of(weight)), *layout
 
 
 def as_it_is_now(function: Any, copies: dict[int, Any] | None = None) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchquilt._compat import core
 from torchquilt.regions.scope import Scope
 from torchquilt.transforms.toolkit.derived import writes
+from torchquilt.transforms.toolkit.derived.absent import memory_of
 from torchquilt.transforms.toolkit.derived.derivation import Derivation, Inputs, as_tuple
 from torchquilt.transforms.toolkit.propagate import kind_text
 
@@ -68,6 +69,14 @@ class Store:
             kept.generations, kept.versions = generations, _versions(weights, kept)
         return kept
 
+    def adopt(self, derivation: Derivation, inputs: Inputs, kept: Kept) -> None:
+        """Take results that were made elsewhere from the same values of the weights."""
+        weights = [inputs[position] for position in derivation.positions]
+        with writes.LOCK, _plainly():
+            kept.generations = list(map(writes.generation, weights))
+            kept.versions = _versions(weights, kept)
+            self._keep(derivation.key(inputs), kept, weights)
+
     @property
     def bytes(self) -> int:
         """The size of all that is kept."""
@@ -87,7 +96,7 @@ class Store:
     def _keep(self, key: Hashable, kept: Kept, weights: Sequence[Tensor]) -> None:
         self._kept[key] = kept
         kept.memories = [
-            weakref.ref(weight.untyped_storage(), lambda _: self._drop(key)) for weight in weights
+            weakref.ref(memory_of(weight), lambda _: self._drop(key)) for weight in weights
         ]
 
     def _drop(self, key: Hashable) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchquilt._compat import dynamo, passes
 from torchquilt._compat.fields import identity_of, version_of
+from torchquilt.transforms.toolkit.derived.absent import is_left_out
 
 #: Several compiled models may follow one weight, so the records are the process's.
 LOCK = threading.RLock()
@@ -40,7 +41,7 @@ def latest() -> int:
 
 def is_marked(weight: Tensor) -> bool:
     """False after a write, and always for memory that torch does not own."""
-    return bool(passes.is_copy_on_write(weight))
+    return is_left_out(weight) or bool(passes.is_copy_on_write(weight))
 
 
 def version(weight: Tensor) -> int:
@@ -51,6 +52,8 @@ def version(weight: Tensor) -> int:
 def generation(weight: Tensor) -> int:
     """A number that stays the same only while the memory of ``weight`` does. Hold ``LOCK``."""
     global _latest
+    if is_left_out(weight):
+        return 0
     memory = _memories.get(weight.untyped_storage())
     if memory is not None and (is_marked(weight) or _is_as_copied(weight, memory)):
         return memory.generation
