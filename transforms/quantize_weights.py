@@ -72,10 +72,13 @@ class QuantizeWeights(PatternTransform):
             filter(None, (_layer(program, node) for node in chosen if node not in lookups))
         )
         trained = [layer for layer in layers if value_of(layer.node).requires_grad]
-        for layer in (layer for layer in layers if not value_of(layer.node).requires_grad):
+        rounded = [layer for layer in layers if layer not in trained]
+        # Last first, so that the nodes which a layer reads are still there.
+        for layer in reversed(rounded):
+            self._multiply(program, layer)
+        for layer in rounded:
             for tied in [user for user in layer.weight.users if user in lookups]:
                 _look_up(program, tied, layer)
-            self._multiply(program, layer)
         if trained:
             warnings.warn(
                 f"{self.as_code()} left {len(trained)} of {len(layers)} layers of {program.name} "

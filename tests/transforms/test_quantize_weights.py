@@ -126,6 +126,16 @@ def test_a_tied_head_is_not_spoiled_by_a_huge_input(bits, most):
     assert all(p.name != "table.weight" for each in fast.regions.values() for p in each.inputs)
 
 
+@torch.no_grad()
+def test_a_layer_may_read_another_or_a_tied_embedding():
+    model = nn.Sequential(nn.Embedding(20, 32), nn.Linear(32, 32), nn.Linear(32, 20))
+    model[2].weight, tokens = model[0].weight, torch.arange(5)
+    fast = tq.compile(model, [tq.QuantizeWeights("1", bits=4), tq.QuantizeWeights()])
+    assert_close(fast(tokens), rounded(rounded(model, "1", bits=4), "2")(tokens))
+    fast = tq.compile(model, [tq.QuantizeWeights()])
+    assert_close(fast(tokens), rounded(model)(tokens))
+
+
 def test_training_is_exact_and_is_told_so():
     layer, x = nn.Linear(32, 5), torch.randn(3, 32)
     fast = tq.compile(layer, [tq.QuantizeWeights()])

@@ -9,7 +9,7 @@ from torchquilt.errors import QuiltError
 from torchquilt.runners import stamps
 
 #: For each, an empty storage that is its identity among the weights' memories.
-_stand_ins = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_stand_ins = WeakTensorKeyDictionary()
 
 
 def left_out(like: Tensor, device: torch.device, why: str) -> Tensor:
