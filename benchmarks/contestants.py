@@ -1,19 +1,21 @@
-"""The ways to run a workload: eager, torch's compilers, ONNX Runtime, ours, and the floor."""
+"""The ways to run a workload: eager, torch's compilers, other runtimes, ours, and the floors."""
 
 import contextlib
+import importlib.util
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import torchquilt as tq
-from benchmarks import floors, gpu_by_hand
+from benchmarks import floors, gpu_by_hand, llama_cpp
 from benchmarks.workloads import Step, Workload, decode_with
 
 OURS, THEIRS, BY_HAND = "torchquilt", "reduce-overhead", "cuda-graph"
+_USUAL = (tq.ShareRepeats, tq.Inductor, tq.CUDAGraphRunner)
 
 
 class Unsupported(Exception):
@@ -31,6 +33,8 @@ class Entry:
     compiled: Any = None
     #: Why its results cannot be compared with eager's, if they cannot.
     unchecked: str = ""
+    #: Whether it rounds the weights, so that its distance from eager is reported and not judged.
+    rounds: bool = False
 
 
 def _ours(*passes: Callable[[], Any]) -> Callable[[Workload], Entry]:
@@ -39,6 +43,17 @@ def _ours(*passes: Callable[[], Any]) -> Callable[[Workload], Entry]:
         return Entry(workload.step(compiled), compiled=compiled)
 
     return prepare
+
+
+def _quantized(bits: int) -> Callable[[Workload], Entry]:
+    prepare = _ours(lambda: tq.QuantizeWeights(bits=bits), *_USUAL)
+
+    def quantized(workload: Workload) -> Entry:
+        if workload.kind == "train":
+            raise Unsupported("it is for inference")
+        return replace(prepare(workload), rounds=True)
+
+    return quantized
 
 
 def _torch_entry(workload: Workload, model: torch.nn.Module, **settings: Any) -> Entry:
@@ -67,6 +82,33 @@ def _reduce_overhead(workload: Workload) -> Entry:
 
 def _best(workload: Workload) -> Entry:
     return _torch_compile(workload, cpp_wrapper=True, freezing=workload.kind != "train")
+
+
+def _torchao(workload: Workload) -> Entry:
+    if workload.kind == "train" or not importlib.util.find_spec("torchao"):
+        raise Unsupported("it is for inference, and needs torchao")
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model = workload.own_model()
+    # It rounds only nn.Linear, and GPT-2 has a class of its own.
+    for name, layer in list(model.named_modules()):
+        if type(layer).__name__ == "Conv1D":
+            linear = torch.nn.Linear(*layer.weight.shape, device="meta")
+            linear.weight, linear.bias = torch.nn.Parameter(layer.weight.T.contiguous()), layer.bias
+            model.set_submodule(name, linear)
+    quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
+    # Its products become torch's 8-bit kernel only under freezing.
+    model.forward = torch.compile(model.forward, options={"freezing": True})
+    return replace(_torch_entry(workload, model, freezing=True), rounds=True)
+
+
+def _llama_cpp(workload: Workload) -> Entry:
+    is_gpt2 = workload.kind == "generate" and workload.model.config.model_type == "gpt2"
+    if not is_gpt2 or len(tokens := workload.inputs["input_ids"]) > 1 or not tokens.is_cpu:
+        raise Unsupported("it is measured on gpt2, with one prompt, on the CPU")
+    if not (installed := llama_cpp.installation()) or not importlib.util.find_spec("gguf"):
+        raise Unsupported("it needs llama.cpp and the gguf package")
+    return Entry(llama_cpp.generating_step(workload, installed), rounds=True)
 
 
 def _by_hand(workload: Workload) -> Entry:
@@ -116,6 +158,8 @@ def _onnx_runtime(workload: Workload) -> Entry:
     model = _Positional(workload)
     if model.tensors()[0].device.type != "cpu":
         raise Unsupported("it is measured on the CPU only")
+    if next(model.parameters()).dtype is torch.bfloat16:
+        raise Unsupported("it has no bfloat16 products on the CPU")
     try:
         import onnxruntime
     except ImportError:
@@ -157,7 +201,11 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     BY_HAND: lambda workload: Entry(gpu_by_hand.by_hand(workload)),
     "aoti": _aot_inductor,
     "onnxruntime": _onnx_runtime,
+    "llama.cpp": _llama_cpp,
+    "torchao": _torchao,
     OURS: _ours(),
+    "int8": _quantized(8),
+    "int4": _quantized(4),
     "unshared": _ours(tq.Inductor, tq.CUDAGraphRunner),
     "runner-alone": _ours(tq.CUDAGraphRunner),
     **{name: _floor(make) for name, make in FLOORS.items()},

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -142,6 +144,35 @@ def _steady(case: Case, arguments: tuple[list[str], float]) -> dict[str, Any]:
     return contest(case.build(), names, timer)
 
 
+def _seconds_per_token(
+    workload: workloads.Workload, entries: Mapping[str, Entry]
+) -> dict[str, float]:
+    """The median time from one new token to the next, which leaves the prompt out."""
+    clock, gaps = _TokenClock(), {name: [] for name in entries}
+    with mock.patch.dict(workload.inputs, streamer=clock):
+        for _, name in itertools.product(range(3), entries):
+            clock.times.clear()
+            whole = timed(entries[name].step)
+            new = clock.times[-workload.inputs["max_new_tokens"] :]
+            # A floor makes no tokens.
+            even = [whole / workload.inputs["max_new_tokens"]]
+            gaps[name] += [late - early for early, late in itertools.pairwise(new)] or even
+    return {name: statistics.median(each) for name, each in gaps.items()}
+
+
+class _TokenClock:
+    """A streamer for ``generate`` that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def contest(
     workload: workloads.Workload,
     names: list[str],
@@ -170,6 +201,9 @@ def contest(
             rows[name]["our_speedup"] = dataclasses.asdict(speedup(timings[OURS], timing))
         if "eager" in timings:
             rows[name]["over_eager"] = dataclasses.asdict(speedup(timing, timings["eager"]))
+    if device == "cpu" and workload.kind == "generate" and "input_ids" in workload.inputs:
+        for name, seconds in _seconds_per_token(workload, entries).items():
+            rows[name]["token"] = seconds
     return {"contestants": rows, "notes": workload.notes}
 
 
@@ -186,6 +220,8 @@ def _judge(
     def judge(entry: Entry, results: list[torch.Tensor]) -> dict[str, Any]:
         if entry.unchecked:
             return {"unchecked": entry.unchecked}
+        if entry.rounds:
+            return {"unchecked": f"it rounds the weights; {_distance(workload, results, expected)}"}
         if exact:
             error = accuracy.error_of(entry.step, workload)
             return {"float64_error": error, "matches": error <= accuracy.MARGIN * eagers_error}
@@ -201,6 +237,16 @@ def _check(results: list[torch.Tensor], expected: list[torch.Tensor]) -> dict[st
     got, want = (torch.cat([x.flatten() for x in each]).double() for each in (results, expected))
     difference = ((got - want).abs().max() / want.abs().max()).item()
     return {"difference": difference, "matches": difference <= _TOLERANCE[expected[0].dtype]}
+
+
+def _distance(
+    workload: workloads.Workload, results: list[torch.Tensor], expected: list[torch.Tensor]
+) -> str:
+    if workload.kind != "generate":
+        return f"it differs by {_check(results, expected)['difference']:.1e}"
+    new = workload.inputs["max_new_tokens"]
+    got, want = (torch.cat([x[:, -new:] for x in each]) for each in (results, expected))
+    return f"{(got == want).double().mean():.0%} of its tokens are eager's"
 
 
 def _counters(entry: Entry) -> dict[str, Any]:

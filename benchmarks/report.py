@@ -54,6 +54,7 @@ _MEASURES: dict[str, Callable[[Row], str]] = {
     f"Times faster that {OURS} is, with the quartiles over rounds": lambda row: (
         str(Ratio(**row["our_speedup"])) if "our_speedup" in row else ""
     ),
+    "Median token after the first, ms": _number("token", 1e3, 2),
     "p99, ms": _number("p99", 1e3, 2),
     "Error against float64, %": _number("float64_error", 100, 3),
     "Peak GPU memory reserved, with the weights, MB": _number("reserved_mb", 1, 0),

@@ -3,6 +3,7 @@
     python -m benchmarks.run
     python -m benchmarks.run --workloads llama32 --batch 1 --threads 1 --cold
     python -m benchmarks.run --workloads gpt2 whisper bert --batch 1 --dtype float32 bfloat16
+    python -m benchmarks.run --workloads gpt2 --batch 1 --contestants int8 llama.cpp torchao compile
 
 The report is rewritten after each case. A later run into the same folder replaces the cases that
 it measures and keeps the others.
