@@ -25,6 +25,7 @@ class _Products(TorchDispatchMode):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.calls: list[tuple[Any, Any, Any]] = []
+        self.attention_operations = 0
         self.model = workload.own_model()
         with self:
             workload.step(self.model)()
@@ -32,6 +33,9 @@ class _Products(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := op.overloadpacket.__name__) in self.NAMES:
             self.calls.append((getattr(torch, name), args, kwargs or {}))
+        elif name == "_scaled_dot_product_flash_attention_for_cpu":
+            is_causal = len(args) > 4 and args[4]
+            self.attention_operations += (2 if is_causal else 4) * args[0].numel() * args[1].shape[2]
         return op(*args, **(kwargs or {}))
 
 
@@ -63,12 +67,13 @@ def bandwidth(workload: Workload) -> Callable[[], None]:
 
 
 def arithmetic(workload: Workload) -> Callable[[], None]:
-    """As many operations as the products have, at the processor's peak rate for their dtype."""
-    multiply = products(workload)
-    with FlopCounterMode(display=False) as counter:
-        multiply()
+    """As many operations as the products and attention have, at the peak rate for their dtype."""
+    found = _Products(workload)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        for function, args, kwargs in found.calls:
+            function(*args, **kwargs)
     in_bfloat16 = next(workload.model.parameters()).dtype is torch.bfloat16
-    operations = ctypes.c_int64(counter.get_total_flops())
+    operations = ctypes.c_int64(counter.get_total_flops() + found.attention_operations)
     return functools.partial(_native().compute, operations, in_bfloat16)
 
 

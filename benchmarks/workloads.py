@@ -220,6 +220,8 @@ def _gpt2(batch: int, depth: int | None, wide: bool, cache: str | None = None) -
     model = _trained(hf.AutoModelForCausalLM, "openai-community/gpt2", depth)
     turns = tuple(_prompt(torch.randint(1000, 30000, (batch, n))) for n in (12, 19, 25, 33))
     inputs = turns[-1] | _greedy(24) | {"cache_implementation": cache, "pad_token_id": 0}
+    # This gives as many tokens. min_new_tokens searches the whole vocabulary for each.
+    inputs |= {"min_new_tokens": None, "eos_token_id": None}
     return Workload("gpt2", "generate", model, inputs, ("GPT2Block",), turns=turns)
 
 

@@ -17,6 +17,14 @@ INLINE Mask add_products(Mask sum, Mask unsigned_bytes, Mask signed_bytes) {
     return sum;
 }
 
+/* Join the sums that each digit gave. */
+INLINE Vec from_digits(const Mask sums[DIGITS]) {
+    Vec total = __builtin_convertvector(sums[DIGITS - 1], Vec);
+    UNROLL for (int d = DIGITS - 2; d >= 0; d--)
+        total = total * 256 + __builtin_convertvector(sums[d], Vec);
+    return total;
+}
+
 /* Weights are made unsigned by adding 128, which flips their top bits. */
 #define TOP_BITS ((Mask){0} + (int32_t)0x80808080)
 
@@ -69,11 +77,7 @@ INLINE void digit_tile(const Band *p, const Digits *row, float unit, float *to, 
                 sum[c][d] = add_products(sum[c][d], weights, row->digit[d]);
         }
     Vec total[STREAMS];
-    UNROLL for (int c = 0; c < STREAMS; c++) {
-        total[c] = __builtin_convertvector(sum[c][DIGITS - 1], Vec);
-        UNROLL for (int d = DIGITS - 2; d >= 0; d--)
-            total[c] = total[c] * 256 + __builtin_convertvector(sum[c][d], Vec);
-    }
+    UNROLL for (int c = 0; c < STREAMS; c++) total[c] = from_digits(sum[c]);
     float sums[STREAMS + LANES];
     sum_rows(total, STREAMS / 4, sums);
     UNROLL for (int c = 0; c < STREAMS; c++) to[c * apart + j] = sums[c] * unit;

@@ -22,7 +22,7 @@ _LAYER = [_IN] * 4 + [_OUT] + [_INT] * 10
 _ARGTYPES = {
     "matmul": [_IN] * 3 + [_OUT] + [_INT] * 14,
     **dict.fromkeys(["stream", "stream_pairs", "broadcast", "broadcast_pairs", "digits"], _LAYER),
-    "nibbles": [*_LAYER, _INT],
+    "nibbles": [*_LAYER, _INT, _INT],
     "attention": [_IN] * 4 + [_OUT] * 2 + [_INT] * 27 + ["double"],
     "convolution": [_IN] * 3 + [_OUT] + [_INT] * 15,
 }
@@ -36,6 +36,8 @@ class Library:
         self._code = ctypes.CDLL(str(path))
         self.replay = self.kernel("tq_replay", ()).entry
         has = torch.cpu.get_capabilities().get
+        #: Whether ``nibbles`` may multiply whole numbers.
+        self.nibbles_in_digits = bool(has("avx512_vnni") and has("avx512_vbmi"))
         #: The products, attention and convolution that this build has and this processor can run.
         self.kernels = {
             name: self.kernel(f"tq_{name}", argtypes)

@@ -101,7 +101,7 @@ def _launch_4_bits(code: Library, a: Tensor, packed: Tensor, group: int, scales:
     (m, k), n = a.shape, len(packed)
     out = empty_strided((m, n), (n, 1), a.dtype)
     layer = (m, n, k, a.stride(0), 0, 0, 0, n, TYPES.index(a.dtype), 0)
-    code.kernels["nibbles"](a, packed, None, scales, out, *layer, group)
+    code.kernels["nibbles"](a, packed, None, scales, out, *layer, group, code.nibbles_in_digits)
     return out
 
 

@@ -99,6 +99,17 @@ OUTLINE void dot_edge(const Band *p) {
 /* For a b that runs along n. Half the registers hold two vectors of each of HELD rows of it. */
 #define HELD (LANES == 16 ? 8 : 4)
 #define TWO (2 * LANES)
+INLINE void add_outers(float *sums, Int sums_row, uint32_t factors[][HELD], const Vec *tile,
+                       const int rows, const int paired) {
+    Vec sum[6];
+    UNROLL for (int t = 0; t < 2 * rows; t++) sum[t] = load(sums + t / 2 * sums_row + t % 2 * LANES);
+    UNROLL for (int s = 0; s < HELD; s++) UNROLL for (int t = 0; t < 2 * rows; t++) {
+        Vec factor = (Vec)((Bits){0} + factors[t / 2][s]);
+        sum[t] = multiply_add(sum[t], factor, tile[2 * s + t % 2], paired);
+    }
+    UNROLL for (int t = 0; t < 2 * rows; t++) store(sums + t / 2 * sums_row + t % 2 * LANES, sum[t]);
+}
+
 INLINE void stream_outers(const Band *p, const Int m, const int type, const int paired) {
     const Int n = p->n - p->n % TWO, apart = p->k / (HELD << paired) << paired;
     const Int stride = p->stride, between = apart * stride, sums_row = p->sums_row;
@@ -121,15 +132,12 @@ INLINE void stream_outers(const Band *p, const Int m, const int type, const int 
                 if (paired)
                     tile[t] = (Vec)((Bits)tile[t] >> 16 | (Bits)weights_at(run + stride, t % 2, type));
             }
-            float *sums = all + j;
-            for (Int i = 0; i < m; i++, sums += sums_row) {
-                Vec sum[2] = {load(sums), load(sums + LANES)};
-                UNROLL for (int t = 0; t < 2 * HELD; t++) {
-                    Vec factor = (Vec)((Bits){0} + factors[i][t / 2]);
-                    sum[t % 2] = multiply_add(sum[t % 2], factor, tile[t], paired);
-                }
-                store(sums, sum[0]), store(sums + LANES, sum[1]);
-            }
+            Int i = 0;
+            /* Products of pairs take so long that two sums alone leave the multipliers waiting. */
+            for (; paired && i + 3 <= m; i += 3)
+                add_outers(all + i * sums_row + j, sums_row, factors + i, tile, 3, paired);
+            for (; i < m; i++)
+                add_outers(all + i * sums_row + j, sums_row, factors + i, tile, 1, paired);
         }
     }
 }
