@@ -204,6 +204,7 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "llama.cpp": _llama_cpp,
     "torchao": _torchao,
     OURS: _ours(),
+    "frozen": _ours(tq.Freeze, *_USUAL),
     "int8": _quantized(8),
     "int4": _quantized(4),
     "unshared": _ours(tq.Inductor, tq.CUDAGraphRunner),

@@ -35,7 +35,9 @@ class _Products(TorchDispatchMode):
             self.calls.append((getattr(torch, name), args, kwargs or {}))
         elif name == "_scaled_dot_product_flash_attention_for_cpu":
             is_causal = len(args) > 4 and args[4]
-            self.attention_operations += (2 if is_causal else 4) * args[0].numel() * args[1].shape[2]
+            self.attention_operations += (
+                (2 if is_causal else 4) * args[0].numel() * args[1].shape[2]
+            )
         return op(*args, **(kwargs or {}))
 
 

@@ -103,7 +103,11 @@ def test_int4_weights_are_scaled_by_group(monkeypatch, dtype, in_digits):
         code is built_for(torch.backends.cpu.get_cpu_capability()) and "nibbles" in code.kernels
     )
     for _ in range(12):
-        m, n, group = rng.choice([1, 2, 3, 3, 4, 17, 97]), rng.choice([16, 64, 192]), rng.choice([32, 64, 256])
+        m, n, group = (
+            rng.choice([1, 2, 3, 3, 4, 17, 97]),
+            rng.choice([16, 64, 192]),
+            rng.choice([32, 64, 256]),
+        )
         k = group * rng.randint(1, 4)
         a, weight = framed(rng, m, k, dtype), torch.randint(16, (n, k), dtype=torch.int32)
         scales = torch.randn(k // group, n, 2, dtype=dtype) / 8
