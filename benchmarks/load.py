@@ -56,15 +56,15 @@ def first_token(folder: Path, contestant: str, prompt: int) -> float:
     request = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 1, "pad_token_id": 0}
     model: Any
     start = time.perf_counter()
-    if contestant == "tq.load":
-        model = tq.load(folder / "gpt2.quilt")
+    if is_ours := contestant.startswith("tq.load"):
+        model = tq.load(folder / "gpt2.quilt", mmap="mmap" in contestant)
     else:
         model = hf.GPT2LMHeadModel.from_pretrained(folder / "gpt2")
     if contestant == "torch.compile":
         model.forward = torch.compile(model.forward)
     result = model.generate(tokens, **request)
     seconds = time.perf_counter() - start
-    if contestant == "tq.load":
+    if is_ours:
         assert torch.equal(result, model.original.generate(tokens, **request))
         assert model.stats.traces == model.stats.fallbacks == 0
     return seconds
@@ -79,16 +79,17 @@ def race_to_first_token(folder: Path, rounds: int) -> None:
         tq.aot_compile(model, [BOUNDS]).save(folder / "gpt2.quilt")
     if not (folder / "inductor").exists():
         in_fresh_process(first_token, folder, "torch.compile", PROMPT)
-    seconds: dict[str, list[float]] = {"tq.load": [], "eager": [], "torch.compile": []}
+    ours = ("tq.load(mmap=True)", "tq.load")  # from_pretrained maps its file too
+    seconds: dict[str, list[float]] = {name: [] for name in (*ours, "eager", "torch.compile")}
     for contestant in [*seconds] * rounds:
         seconds[contestant].append(in_fresh_process(first_token, folder, contestant, PROMPT))
+    median = {contestant: statistics.median(times) for contestant, times in seconds.items()}
     for contestant, times in seconds.items():
         spread = f"{min(times):.2f} to {max(times):.2f}"
-        print(f"first token, {contestant}: {statistics.median(times):.2f} s ({spread})")
-    ours, eager, theirs = map(statistics.median, seconds.values())
-    print(
-        f"{theirs / ours:.1f}× sooner than a warm torch.compile, {ours / eager:.2f}× eager's time"
-    )
+        print(f"first token, {contestant}: {median[contestant]:.2f} s ({spread})")
+    for name in ours:
+        sooner, share = median["torch.compile"] / median[name], median[name] / median["eager"]
+        print(f"{name}: {sooner:.1f}× sooner than a warm torch.compile, {share:.2f}× eager's time")
 
 
 def peak_memory(folder: Path, action: str, megabytes: int) -> float:

@@ -110,6 +110,8 @@ class Scope:
         self.traced: dict[str, Program] = {}
         #: The torch-level programs of the blocks that were traced once, by name.
         self.blocks: dict[str, Program] = {}
+        #: What builds each graph of a file that was put off until its first call.
+        self.deferred: dict[str, Callable[[], Any]] = {}
         self.traces: list[Trace] = []
         self.history = History()
         self.fallbacks: dict[tuple[str, str], Fallback] = {}
@@ -125,8 +127,14 @@ class Scope:
         self.state: dict[Any, Any] = {}
         self._on_close: list[Callable[[], None]] = []
 
+    def build_deferred(self) -> None:
+        """Make ``programs`` and ``traced`` complete."""
+        for build in list(self.deferred.values()):
+            build()
+
     def regions(self) -> Iterator[Region]:
         """Every region, in execution order."""
+        self.build_deferred()
         return (
             region
             for program in list(self.programs.values())

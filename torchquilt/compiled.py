@@ -119,7 +119,9 @@ class Compiled(torch.nn.Module):
 
     @property
     def _scope(self) -> Scope:
-        return self._quilt_dispatcher.tracer.backend.scope
+        scope = self._quilt_dispatcher.tracer.backend.scope
+        scope.build_deferred()
+        return scope
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         """Tell transformers' ``generate`` not to put ``torch.compile`` around us."""

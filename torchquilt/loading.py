@@ -14,7 +14,11 @@ from torchquilt.front.signatures import OnMiss, is_strict
 
 
 def load(
-    path: archive.Source, *, model: Callable[..., Any] | None = None, on_miss: OnMiss = "raise"
+    path: archive.Source,
+    *,
+    model: Callable[..., Any] | None = None,
+    on_miss: OnMiss = "raise",
+    mmap: bool = False,
 ) -> Compiled:
     """Load what ``Compiled.save`` wrote. This runs code from the file, so trust its source.
 
@@ -25,12 +29,14 @@ def load(
         model: the model to run, with its own weights. Needed if it was saved with weights=False.
         on_miss: for a call that no saved signature accepts, ``"raise"`` a ``GuardError``, or
             ``"compile"`` it. With ``"compile"``, changed source is traced again too.
+        mmap: use the file's pages as the CPU weights, with no copy, as ``torch.load`` can. The
+            file must then not be overwritten in place while the model lives.
     """
     strict = is_strict(on_miss)
     model = model.original if isinstance(model, Compiled) else model
     if model is not None and (isinstance(model, type) or not callable(model)):
         raise ArtifactError(f"model= takes a module or a function, not {type(model).__name__}.")
-    dispatcher, reason = restore(path, model, strict=strict)
+    dispatcher, reason = restore(path, model, strict=strict, mapped=bool(mmap))
     if reason is not None:
         warnings.warn(
             f"The saved code is not used, because {reason}. The model is rebuilt: it is traced "

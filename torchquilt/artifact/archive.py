@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import io
+import mmap
 import os
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from torchquilt.artifact import json_text
+from torchquilt.artifact import json_text, stripes
 from torchquilt.errors import ArtifactError
 from torchquilt.version import __version__
 
@@ -27,6 +30,8 @@ MAX_WEIGHTS = 4 << 40
 #: How many times its stored size a member of over ``MAX_MANIFEST`` bytes may unpack to.
 MAX_RATIO = 100
 CHUNK = 1 << 20
+#: Where in the file the first tensor of a member starts, so that it can be used in place.
+ALIGNMENT = 64
 
 _FIELDS = {
     **dict.fromkeys(("torchquilt_version", "torch_version", "python_version", "platform"), str),
@@ -45,6 +50,8 @@ _DAMAGE = (
     OverflowError,
     struct.error,
 )
+#: What stands before a member in the zip. It ends in the lengths of two fields that follow it.
+_HEADER = struct.Struct("<26xHH")
 
 Target = str | os.PathLike[str] | IO[bytes]
 Source = Target | bytes | bytearray | memoryview
@@ -53,8 +60,10 @@ Source = Target | bytes | bytearray | memoryview
 class Reader:
     """An open artifact whose list of members and manifest have been checked."""
 
-    def __init__(self, archive: zipfile.ZipFile, title: str) -> None:
-        self._archive, self.title = archive, title
+    def __init__(self, archive: zipfile.ZipFile, file: IO[bytes], title: str, maps: bool) -> None:
+        self._maps = maps
+        self._archive, self._file, self.title = archive, file, title
+        self._seeking = threading.Lock()
         self._verified: set[str] = set()
         self._check_listing()
         # Given no size, zipfile unpacks all that there is before it compares with the stated one.
@@ -73,18 +82,15 @@ class Reader:
         return self._archive.getinfo(name).file_size
 
     @contextlib.contextmanager
-    def stream(self, name: str) -> Iterator[Member]:
+    def stream(self, name: str) -> Iterator[AnyMember]:
         """A member to read in order. Leaving the block reads the rest, and checks it all."""
         size = self.size(name)
-        with self._reading(name):
-            file = self._archive.open(name)
-        with file:
-            member = Member(self, name, file)
+        with self._opened(name) as member:
             yield member
             while member.position < size:
                 member.read(min(CHUNK, size - member.position))
-        if member.checksum.hexdigest() != self.manifest["members"][name]["sha256"]:
-            raise self.damaged(f"{name} does not match its checksum")
+            if not member.matches():
+                raise self.damaged(f"{name} does not match its checksum")
         self._verified.add(name)
 
     def read(self, name: str) -> bytes:
@@ -105,6 +111,50 @@ class Reader:
     def damaged(self, how: str) -> ArtifactError:
         """The error for a file that is not as it was written."""
         return ArtifactError(f"{self.title} is damaged or altered: {how}. Copy or save it again.")
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[AnyMember]:
+        info, hashes = self._archive.getinfo(name), self.manifest["members"][name].get("xxh3")
+        with self._reading(name):
+            file = self._archive.open(name)
+        with file:
+            is_stored = info.compress_type == zipfile.ZIP_STORED
+            if not (is_stored and stripes.describes(hashes, info.file_size)):
+                yield Member(self, name, file)
+                return
+        self._read_at(name, info.header_offset, memoryview(header := bytearray(_HEADER.size)), 0)
+        start = info.header_offset + _HEADER.size + sum(_HEADER.unpack(header))
+        read_at = functools.partial(self._read_at, name, start)
+        with stripes.striped(read_at, hashes, self._mapping(start, info.file_size)) as member:
+            yield member
+
+    def _mapping(self, start: int, size: int) -> memoryview | None:
+        """The pages of a member. A write to one makes a copy, and leaves the file as it is."""
+        if not self._maps:
+            return None
+        try:
+            pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError:  # a pipe, or a file system that cannot
+            return None
+        return memoryview(pages)[start : start + size]
+
+    def _read_at(self, name: str, start: int, view: memoryview, position: int) -> None:
+        """Fill ``view`` from ``position`` past ``start``. Any thread may call this."""
+        file, position = self._file, start + position
+        # Another kind of file may have the descriptor of something that it unpacks or decrypts.
+        is_plain = type(file) is io.BufferedReader and type(file.raw) is io.FileIO
+        while len(view):
+            with self._reading(name):
+                if is_plain and hasattr(os, "preadv"):
+                    count = os.preadv(file.fileno(), [view], position)
+                else:
+                    with self._seeking:
+                        file.seek(position)
+                        data = file.read(min(len(view), CHUNK))
+                    view[: (count := len(data))] = data
+            if not count:
+                raise self.damaged(f"{name} is cut short")
+            view, position = view[count:], position + count
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -178,7 +228,7 @@ class Reader:
 
 
 class Member:
-    """A member that is being read."""
+    """A member that is being read, and checked by its SHA-256."""
 
     def __init__(self, reader: Reader, name: str, file: IO[bytes]) -> None:
         self._reader, self._name, self._file = reader, name, file
@@ -194,11 +244,31 @@ class Member:
         self.position += count
         return data
 
+    def mapped(self, count: int, alignment: int) -> memoryview | None:
+        """Only a member with stripes is mapped."""
+        return None
+
+    def read_into(self, view: memoryview) -> None:
+        """Fill ``view`` with the next bytes."""
+        for start in range(0, len(view), CHUNK):
+            part = view[start : start + CHUNK]
+            part[:] = self.read(len(part))
+
+    def matches(self) -> bool:
+        """Once all is read: whether it is what was written."""
+        expected: str = self._reader.manifest["members"][self._name]["sha256"]
+        return self.checksum.hexdigest() == expected
+
+
+AnyMember = Member | stripes.StripedMember
+
 
 @contextlib.contextmanager
-def reading(source: Source) -> Iterator[Reader]:
-    """Open an artifact: a path, a binary file, or its bytes."""
+def reading(source: Source, *, mapped: bool = False) -> Iterator[Reader]:
+    """Open an artifact: a path, a binary file, or its bytes. Only a path can be ``mapped``."""
     title = title_of(source)
+    if mapped and not isinstance(source, str | os.PathLike):
+        raise ArtifactError(f"mmap=True takes a path, not {type(source).__name__}.")
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(_seekable(source))
@@ -218,7 +288,7 @@ def reading(source: Source) -> Iterator[Reader]:
             raise ArtifactError(
                 f"{title} is cut short or damaged ({error}). Copy or save it again."
             ) from error
-        yield Reader(archive, title)
+        yield Reader(archive, file, title, mapped)
 
 
 @contextlib.contextmanager

@@ -37,9 +37,10 @@ def restore(
     strict: bool,
     pipeline: Pipeline | None = None,
     script: types.ModuleType | None = None,
+    mapped: bool = False,
 ) -> tuple[Dispatcher, str | None]:
     """The model's dispatcher; and, if it starts with nothing compiled, the reason."""
-    with archive.reading(source) as reader, collector_paused():
+    with archive.reading(source, mapped=mapped) as reader, collector_paused():
         foreign = mismatch(reader.manifest)
         try:
             return _restore(reader, model, strict, pipeline, script or sys.modules[MAIN], foreign)
@@ -132,7 +133,10 @@ def _restore(
         return dispatcher, f"it is for another model: {difference}"
     for module in extras["imports"]:
         importlib.import_module(module)
-    runs = load_lowerings(reader.json(GRAPHS), reader.json(NATIVE), decode, tracer.backend)
+    # Bounds bring many graphs, of which a request runs two.
+    deferred = bool(manifest.get("generate")) and not derived
+    graphs, native = reader.json(GRAPHS), reader.json(NATIVE)
+    runs = load_lowerings(graphs, native, decode, tracer.backend, deferred=deferred)
     if derived:
         left_out.restore(derived, weights, tracer)
     load_frames(reader.json(FRAMES), decode, runs, dispatcher)

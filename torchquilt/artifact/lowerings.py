@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from torchquilt._compat import core, saving
 from torchquilt._compat.fields import function_of
+from torchquilt._compat.lock import compile_lock
 from torchquilt._native.library import Native
 from torchquilt.artifact import programs
 from torchquilt.artifact.graphs import graph_data, graph_from
@@ -25,6 +27,7 @@ from torchquilt.front.lowering.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
+from torchquilt.runners.collector import collector_paused
 from torchquilt.runners.cpu import packed
 from torchquilt.runners.cpu.library import library
 from torchquilt.runners.model_captures import ModelCaptures
@@ -146,20 +149,75 @@ def _traced_data(lowering: Lowering, encode: Encoder) -> dict[str, Any]:
 
 
 def load_lowerings(
-    data: dict[str, Any], native: dict[str, Any], decode: Decoder, backend: Backend
+    data: dict[str, Any],
+    native: dict[str, Any],
+    decode: Decoder,
+    backend: Backend,
+    *,
+    deferred: bool = False,
 ) -> dict[str, Callable[..., Any]]:
-    """Fill ``backend``'s scope, and return the callable of each graph."""
+    """Fill ``backend``'s scope, and return the callable of each graph.
+
+    With ``deferred``, a graph of ATen ops and native code is built when it is first needed.
+    """
     scope, code = backend.scope, load_native(native)
-    runs = {name: _load(name, each, decode, code, backend) for name, each in data["graphs"].items()}
-    scope.programs = {
-        name: scope.programs[name] for name in data["order"] if name in scope.programs
-    }
+    scope.on_close(scope.deferred.clear)
+    graphs, order = list(data["graphs"]), data["order"]
+
+    def build(name: str, stored: dict[str, Any]) -> Callable[..., Any]:
+        run = _load(name, stored, decode, code, backend)
+        scope.programs = _in_order(scope.programs, order)
+        scope.traced = _in_order(scope.traced, graphs)
+        backend.lowerings = _in_order(backend.lowerings, graphs)
+        return run
+
+    runs = {}
+    for name, stored in data["graphs"].items():
+        make = functools.partial(build, name, stored)
+        can_wait = deferred and _is_self_contained(stored, decode)
+        runs[name] = _on_first_call(name, make, scope) if can_wait else _hidden(make())
     for name, history in data["blocks"].items():
         scope.blocks[name] = programs.bare_program(name, None, scope)
         scope.blocks[name].history = programs.history_from(history)
     for kind, where, reason, line in data["traces"]:
         scope.traces.append(Trace(kind, where, reason, line and SourceLine(*line)))
     return runs
+
+
+def _in_order(named: dict[str, Any], order: list[str]) -> dict[str, Any]:
+    return {name: named[name] for name in order if name in named}
+
+
+def _is_self_contained(stored: dict[str, Any], decode: Decoder) -> bool:
+    """Whether building a graph needs nothing that may be missing here. Raises if an op is."""
+    for program in stored["programs"]:
+        decode([target for _, target in program["graph"]["targets"]])
+    decode(stored["owned"]["functions"])
+    callables = (each["callable"] for program in stored["programs"] for each in program["regions"])
+    return all(each is None or (isinstance(each, dict) and "native" in each) for each in callables)
+
+
+def _on_first_call(
+    name: str, make: Callable[[], Callable[..., Any]], scope: Scope
+) -> Callable[..., Any]:
+    run: Any = None
+
+    def build() -> Any:
+        nonlocal run
+        with compile_lock(), collector_paused(), torch.inference_mode(False):
+            if run is None:
+                run = make()
+                scope.deferred.pop(name, None)
+        return run
+
+    scope.deferred[name] = build
+    hidden: Callable[..., Any] = torch.compiler.disable(lambda *inputs: (run or build())(*inputs))
+    return hidden
+
+
+def _hidden(run: Callable[..., Any]) -> Callable[..., Any]:
+    hidden: Callable[..., Any] = torch.compiler.disable(lambda *inputs: run(*inputs))
+    return hidden
 
 
 def _load(
@@ -189,6 +247,4 @@ def _load(
         for each in data["programs"]
     )
     saved = data["programs"][0]["saved_outputs"]
-    run = lowering.enclose(lowering.runtime.around(forward, saved, lowering.backward))
-    hidden: Callable[..., Any] = torch.compiler.disable(lambda *inputs: run(*inputs))
-    return hidden
+    return lowering.enclose(lowering.runtime.around(forward, saved, lowering.backward))

@@ -83,6 +83,7 @@ def write(
     unstored: list[str] = []
     retrace = None
     with compile_lock():
+        backend.scope.build_deferred()
         for lowering in backend.lowerings.values():
             lowering.compile_backward()
         transforms, unnamed = passes_data(backend.pipeline, encode)

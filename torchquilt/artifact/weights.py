@@ -18,11 +18,12 @@ import torch
 
 from torchquilt.artifact import json_text
 from torchquilt.artifact.archive import (
+    ALIGNMENT,
     CHUNK,
     MAX_RATIO,
     MAX_WEIGHTS,
     WEIGHTS,
-    Member,
+    AnyMember,
     Reader,
     Source,
     reading,
@@ -111,7 +112,7 @@ class Tensors:
                 "data_offsets": span,
             }
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        text += b" " * (-(8 + len(text)) % ALIGNMENT)
         yield len(text).to_bytes(8, "little") + text
         for tensor in tensors.values():
             for part in _parts(tensor.detach()):
@@ -174,7 +175,7 @@ def read_weights(path: Source) -> dict[str, torch.Tensor]:
     return {key: tensor for key, tensor in tensors.items() if not key.startswith(".")}
 
 
-def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
+def _read(member: AnyMember, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
     length = int.from_bytes(member.read(8), "little")
     if length > min(_MAX_HEADER, size):
         raise ValueError(f"its header's size of {length} bytes is past the limit")
@@ -196,6 +197,11 @@ def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
         layout = layouts.get(key, {})
         device = present("cpu" if on_cpu else layout.get("device", "cpu"))
         strides = layout.get("strides") or _dense(shape)
+        if not layout and end > start and (pages := member.mapped(end - start, dtype.itemsize)):
+            tensor = torch.empty(0, dtype=dtype, device=device)
+            storage = torch.frombuffer(pages, dtype=dtype).untyped_storage()
+            tensors[key] = tensor.set_(storage, 0, shape, strides)
+            continue
         if "storage" in layout:
             number, count = layout["storage"]
             if number not in storages:
@@ -204,8 +210,11 @@ def _read(member: Member, size: int, on_cpu: bool) -> dict[str, torch.Tensor]:
             tensor.set_(storages[number], layout["offset"], shape, strides)
         else:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for part in _parts(tensor):
-            _fill(part, member.read(part.nbytes))
+        if tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
+            member.read_into(_bytes_of(tensor))
+        else:
+            for part in _parts(tensor):
+                _fill(part, member.read(part.nbytes))
         tensors[key] = tensor
     return tensors | {name: tensors[key] for name, key in tied.items()}
 

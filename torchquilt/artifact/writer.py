@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import struct
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchquilt.artifact.archive import (
+    ALIGNMENT,
     CONSTANTS,
     FORMAT,
     FORMAT_VERSION,
@@ -22,7 +24,11 @@ from torchquilt.artifact.archive import (
     title_of,
 )
 from torchquilt.artifact.json_text import check_depth
+from torchquilt.artifact.stripes import StripeHashes
 from torchquilt.errors import ArtifactError
+
+#: The bytes before a large member, besides its name.
+_ZIP64_HEADER = 50
 
 
 class Writer:
@@ -35,16 +41,20 @@ class Writer:
     def add(self, name: str, pieces: Iterable[Any]) -> None:
         """Write a member from its ``pieces``, which are bytes or views of memory."""
         info, checksum, size = zipfile.ZipInfo(name), hashlib.sha256(), 0
+        stripes = StripeHashes()
         info.external_attr = 0o644 << 16
-        with self._archive.open(info, "w", force_zip64=name in (WEIGHTS, CONSTANTS)) as member:
+        if holds_tensors := name in (WEIGHTS, CONSTANTS):
+            _align(info, self._archive.start_dir)
+        with self._archive.open(info, "w", force_zip64=holds_tensors) as member:
             for piece in pieces:
                 checksum.update(piece)
+                stripes.update(piece)
                 size += member.write(piece)
                 if size > limit_of(name):
                     raise ArtifactError(
                         f"{name} would be over its limit of {limit_of(name)} bytes."
                     )
-        self.members[name] = {"bytes": size, "sha256": checksum.hexdigest()}
+        self.members[name] = {"bytes": size, "sha256": checksum.hexdigest(), **stripes.fields()}
 
     def add_json(self, name: str, data: Any, indent: int | None = None) -> None:
         """Write ``data`` as a member."""
@@ -60,6 +70,13 @@ class Writer:
         head = {"format": FORMAT, "format_version": FORMAT_VERSION}
         manifest = {**head, **fields, "members": dict(self.members)}
         self.add_json(MANIFEST, manifest, indent=1)
+
+
+def _align(info: zipfile.ZipInfo, position: int) -> None:
+    """Pad the header, which will stand at ``position``, with the field that zipalign uses."""
+    field = struct.Struct("<HHH")
+    spare = -(position + _ZIP64_HEADER + len(info.filename) + field.size) % ALIGNMENT
+    info.extra = field.pack(0xD935, 2 + spare, ALIGNMENT) + bytes(spare)
 
 
 @contextlib.contextmanager

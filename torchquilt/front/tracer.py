@@ -138,6 +138,7 @@ class Tracer:
 
     def _trace_or_give_up(self, call: Call) -> Frame | None:
         scope, where = self.backend.scope, self._where(call)
+        scope.build_deferred()
         earlier = self.frames.get(call.code, ())
         changed = self.refusal(earlier[0], call) if earlier else None
         if changed and len(earlier) >= MAX_VERSIONS:

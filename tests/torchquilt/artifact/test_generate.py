@@ -6,6 +6,7 @@ import io
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import torchquilt as tq
 from tests import models
 from tests.torchquilt.artifact import prompts
 from tests.torchquilt.artifact.subjects import saved
+from torchquilt.artifact import read_report
 
 ROOT = Path(__file__).parents[3]
 BOUNDS = tq.Generate(batch=4, length=24)
@@ -78,6 +80,19 @@ def test_the_bounds_travel_with_a_copy_and_give_way_to_on_miss():
     tokens = ONE.repeat(5, 8)
     expected = model.generate(tokens, max_new_tokens=3)
     assert torch.equal(lenient.generate(tokens, max_new_tokens=3), expected)
+
+
+def test_graphs_are_built_when_needed_and_every_view_has_them_all():
+    model, data = shipped("cpu")
+    fresh, used = tq.load(data), tq.load(data)
+    expected = model.generate(ONE, max_new_tokens=3)
+    with ThreadPoolExecutor(3) as pool:
+        for tokens in pool.map(lambda _: used.generate(ONE, max_new_tokens=3), range(3)):
+            assert torch.equal(tokens, expected)
+    assert len(used._quilt_dispatcher.tracer.backend.scope.programs) == 2
+    names = [region["name"] for region in read_report(data)["regions"]]
+    assert [region["name"] for region in fresh.explain().to_dict()["regions"]] == names
+    assert list(used.regions) == names
 
 
 @pytest.mark.parametrize(
