@@ -1,8 +1,9 @@
-"""The built-in passes, registered as any plugin's are."""
+"""The built-in passes and hooks, registered as any plugin's are."""
 
 from collections.abc import Mapping
 
 from torchquilt.plugins.hookspecs import hookimpl
+from torchquilt.plugins.huggingface import dynamic_sizes as dynamic_sizes
 from torchquilt.transforms.buckets import Buckets
 from torchquilt.transforms.cast_regions import CastRegions
 from torchquilt.transforms.check_nan import CheckNaN

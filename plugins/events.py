@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.fx import Node
 
 from torchquilt.errors import QuiltError, QuiltWarning
@@ -37,6 +38,25 @@ def offers(hook: str) -> Iterator[tuple[PluginInfo, str, Any]]:
         elif answer is not None and not isinstance(answer, Exception):
             message = f"{hook} of the plugin {info} must return a mapping, not {answer!r}."
             warnings.warn(message, QuiltWarning, stacklevel=2)
+
+
+def dynamic_sizes(arguments: Mapping[str, Any]) -> tuple[list[tuple[Tensor, int]], list[str]]:
+    """What the plugins expect to change after this call: dimensions, and attributes by name."""
+    dims, names = [], {}
+    for info, answer in answers("dynamic_sizes", arguments=arguments):
+        if answer is None or isinstance(answer, Exception):
+            continue
+        for entry in answer if isinstance(answer, list | tuple) else [None]:
+            match entry:
+                case (Tensor() as tensor, int(dim)):
+                    dims.append((tensor, dim))
+                case str(name) if name.isidentifier():
+                    names[name] = None
+                case _:
+                    wanted = "a list of (tensor, dim) pairs and names of attributes"
+                    message = f"dynamic_sizes of the plugin {info} must return {wanted}."
+                    warnings.warn(message, QuiltWarning, stacklevel=2)
+    return dims, list(names)
 
 
 class HookObserver(Observer):

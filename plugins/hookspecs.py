@@ -1,9 +1,10 @@
 """The hooks that a plugin may implement. None is called on the replay path."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pluggy
+from torch import Tensor
 from torch.fx import Node
 
 from torchquilt.regions.program import Program
@@ -24,6 +25,11 @@ def register_transforms() -> Mapping[str, Callable[..., Transform]] | None:
 @hookspec
 def register_graph_drivers() -> Mapping[str, Callable[[], GraphDriver]] | None:
     """Device type, such as ``"xpu"``, to ``GraphDriver`` class."""
+
+
+@hookspec
+def dynamic_sizes(arguments: Mapping[str, Any]) -> Sequence[tuple[Tensor, int] | str] | None:
+    """The sizes to trace as dynamic at once: ``(tensor, dim)``, or an int attribute's name."""
 
 
 @hookspec

@@ -16,8 +16,8 @@ from torchquilt.front.signatures import Signatures
 from torchquilt.front.tracer import FrameHook, Tracer
 from torchquilt.front.tracing.frame import Call, Frame
 from torchquilt.guards.check import first_accepting, is_untraceable
-from torchquilt.guards.libraries import growing_dims
 from torchquilt.guards.paths import MODEL, Locals
+from torchquilt.plugins.events import dynamic_sizes
 from torchquilt.regions.scope import Trace
 from torchquilt.transforms.buckets import parting
 
@@ -178,12 +178,16 @@ class Dispatcher:
         before: list[tuple[torch.Tensor, dict[str, Any]]] = []
         asked = self.tracer.backend.pipeline.dynamic_dims().items()
         marks = [(given.get(name), dim) for name, dims in asked for dim in dims]
-        for tensor, dim in [*marks, *(growing_dims(given) if self.tracer.dynamic is None else ())]:
+        expected, numbers = dynamic_sizes(given) if self.tracer.dynamic is None else ([], [])
+        for tensor, dim in [*marks, *expected]:
             if isinstance(tensor, torch.Tensor) and -tensor.ndim <= dim < tensor.ndim:
                 before.append((tensor, dict(vars(tensor))))
                 dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+        config = torch.compiler.config
+        sources = [config.dynamic_sources, *(rf".*\.{name}$" for name in numbers)]
         try:
-            yield
+            with config.patch(dynamic_sources=",".join(filter(None, sources))):
+                yield
         finally:
             for tensor, members in reversed(before):
                 vars(tensor).clear()
