@@ -31,6 +31,7 @@ def tidy(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._efficientzerotensor.default):
         node.target = aten.zeros.default
     _merge_equal_sizes(graph)
+    _count_last(graph)
     _settle_group_norm_layouts(graph)
     _hoist_writes(graph)
 
@@ -44,6 +45,19 @@ def _merge_equal_sizes(graph: Graph) -> None:
         holder = holders.get(value.node.expr, node) if isinstance(value, torch.SymInt) else node
         if holder is not node:
             node.replace_all_uses_with(holder)
+
+
+def _count_last(graph: Graph) -> None:
+    """Move to the end the counts that are only returned, such as each layer's tokens so far.
+
+    They differ on every call, and would keep the work around them from replaying as one.
+    """
+    output = graph.output_node()
+    for node in graph.find_nodes(op="call_function", target=operator.add):
+        from_inputs = all(each.op == "placeholder" for each in node.all_input_nodes)
+        if from_inputs and list(node.users) == [output]:
+            output.prepend(node)
+            node.meta.pop("nn_module_stack", None)
 
 
 def _settle_group_norm_layouts(graph: Graph) -> None:

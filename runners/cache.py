@@ -8,11 +8,13 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
 
 from torchquilt.regions.history import History
+from torchquilt.runners.buffers.homes import Homes
 from torchquilt.runners.buffers.inputs import Key
 from torchquilt.runners.buffers.layout import address, storage_id
 from torchquilt.runners.buffers.pool import Pool
@@ -57,6 +59,8 @@ class Slot:
     used: int
     #: Its replays up to the last time that it followed its inputs to new addresses.
     replays_at_move: int = 0
+    #: What it counts for against ``max_captures``. The pieces of one decoding step add up to 1.
+    share: Fraction = Fraction(1)
 
     def left_by(self, args: Sequence[Any]) -> list[tuple[int, int]]:
         """The inputs that are no longer where it uses them, with those addresses."""
@@ -113,6 +117,7 @@ class Cache:
         self._makers = drivers
         self._drivers: dict[str, GraphDriver] = {}
         self._pools: dict[tuple[torch.device, Lane], Pool] = {}
+        self._homes: dict[torch.device, Homes] = {}
         _CACHES.add(self)
 
     def driver(self, device: torch.device) -> GraphDriver:
@@ -121,6 +126,16 @@ class Cache:
             if device.type not in self._drivers:
                 self._drivers[device.type] = self._makers[device.type]()
             return self._drivers[device.type]
+
+    def homes(self, device: torch.device) -> Homes:
+        """The memory for the new caches on ``device``, made on first use."""
+        if device not in self._homes:
+            self._homes[device] = Homes(Pool(self.driver(device), device))
+        return self._homes[device]
+
+    def home_addresses(self) -> set[int]:
+        """Where a later text's cache will lie again."""
+        return {at for homes in self._homes.values() for at in homes.addresses()}
 
     def pool_for(
         self,
@@ -176,7 +191,7 @@ class Cache:
     @property
     def is_full(self) -> bool:
         """Whether one more capture would evict another."""
-        return len(self.slots) >= self.max_captures
+        return sum(slot.share for slot in self.slots) >= self.max_captures
 
     def all_used_since(self, clock: int) -> bool:
         """Whether every capture has replayed since then, so that evicting one would thrash."""
@@ -242,6 +257,7 @@ class Cache:
     def give_back(self, device: torch.device) -> None:
         """Free all that the model holds on ``device``."""
         self.drop(reasons.MEMORY_NEEDED, *self._on(device))
+        self._homes.pop(device, None)
         self.driver(device).release_cached_memory(device)
 
     def note_shortage(self, device: torch.device) -> None:
@@ -259,6 +275,7 @@ class Cache:
     def clear(self) -> None:
         """Free every capture."""
         self.drop(reasons.CLEARED, *self.slots)
+        self._homes.clear()
 
     def _on(self, device: torch.device) -> list[Slot]:
         return [slot for slot in self.slots if slot.capture.pool.device == device]

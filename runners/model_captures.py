@@ -21,7 +21,7 @@ from torchquilt.runners.cache import Cache, Slot
 from torchquilt.runners.capture import Capture
 from torchquilt.runners.cuda.seeds import accept_either_seed
 from torchquilt.runners.driver import GraphDriver
-from torchquilt.runners.policy import cuts, reasons
+from torchquilt.runners.policy import cuts, decoding, reasons
 from torchquilt.runners.policy.plan import NAMED_STATIC, InputPlan, Planner, is_named
 from torchquilt.runners.recorder import Recorder
 from torchquilt.runners.replay import RegionReplayer
@@ -94,6 +94,10 @@ class ModelCaptures(Observer):
         self.gradients_outlive_forward = False
         #: Whether a replay's saved activations have been shown to a user's saved-tensor hook.
         self.saved_may_be_kept = False
+        #: The replayers that take part in decoding a token, with how many their step has.
+        self.decoders: dict[RegionReplayer, int] = {}
+        #: Those that make a new cache: its positions among their results, and its whole count.
+        self.cache_makers: dict[RegionReplayer, tuple[list[int], int]] = {}
         self._backwards: list[RegionReplayer] = []
         self._steps: set[RegionReplayer] = set()
         self._saved: dict[str, dict[str, InputPlan]] = {}
@@ -130,6 +134,17 @@ class ModelCaptures(Observer):
                 self._use(step)
                 steps.update(dict.fromkeys(step.parts, step))
         program.steps = list(dict.fromkeys(steps.get(region, region) for region in regions))
+        self._note_decoding(program)
+
+    def _note_decoding(self, program: Program) -> None:
+        regions = program.regions.values()
+        ours = [self.replayers[step.name] for step in program.steps if step.name in self.replayers]
+        if any(region.data.get(decoding.DECODES) for region in regions):
+            self.decoders.update(dict.fromkeys(ours, len(ours)))
+        new = {wire for region in regions for wire in region.data.get(decoding.NEW_CACHE, ())}
+        for replayer in ours:
+            if found := [i for i, port in enumerate(replayer.region.outputs) if port.wire in new]:
+                self.cache_makers[replayer] = found, len(new)
 
     def _use(self, step: Region) -> None:
         """Make ``step`` the one whose calls the ports describe."""

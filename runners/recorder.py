@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from torchquilt.runners.buffers.pool import Pool
 from torchquilt.runners.cache import Lane, Slot
 from torchquilt.runners.capture import Capture, CaptureKey, Placement
 from torchquilt.runners.driver import DeviceUnusable, Uncapturable
-from torchquilt.runners.policy import reasons
+from torchquilt.runners.policy import prompts, reasons
 from torchquilt.runners.policy.admission import Admission, Sighting
 from torchquilt.runners.policy.lending import Lending
 from torchquilt.runners.policy.moves import PAID, Moves
@@ -36,6 +37,7 @@ class Recorder:
         self._resident = self._plan.positions(InputMode.RESIDENT)
         self._linked = self._plan.positions(InputMode.LINKED)
         self._admission, self._moves = Admission(), Moves()
+        self._prompts = prompts.Prompts()
         self.lending = Lending(self._region.name, self._plan)
         #: The pools of the captures that fit the present call, but whose memory is in use.
         self._blocked: list[Pool] = []
@@ -51,7 +53,11 @@ class Recorder:
         """A new capture for ``args``, or why there is none yet."""
         replayer, cache, admission = self._replayer, self._cache, self._admission
         replayer.keys.refuse_misfits(args)
-        key = replayer.keys.of(args)
+        if self._reads_prompt():
+            replayer.refusal = prompts.REASON
+            # Its results outlive the steps that follow, so they must stay out of the steps' pool.
+            return Uncaptured(None, Sighting(overflowed=True))
+        key, changing = replayer.keys.of(args), None if self._prompts.seen else reasons.CHANGING
         if followed := self._follow(key, args):
             return followed
         sighting = admission.miss(key, replayer.replays, cache.clock)
@@ -63,11 +69,11 @@ class Recorder:
         mask = self._mask(args)
         warm = sighting.threads
         if not warm or (replayer.driver.warms_up_per_thread and threading.get_ident() not in warm):
-            return Uncaptured(reasons.CHANGING if admission.is_wary else None, sighting, True)
+            return Uncaptured(changing if admission.is_wary else None, sighting, True)
         evicts = cache.is_full
         charged = evicts or key not in replayer.slots_by_key
         if charged and not admission.admits(sighting):
-            return Uncaptured(reasons.CHANGING, sighting)
+            return Uncaptured(changing, sighting)
         fed = all(mask[i] or not self._plan.inputs[i].static for i in self._linked)
         if not (fed or sighting.has_waited):  # the capture that feeds it may be warming up
             sighting.has_waited = True
@@ -81,11 +87,25 @@ class Recorder:
             self._model.announce(slot.capture)
         return slot
 
+    def _reads_prompt(self) -> bool:
+        model, replayer = self._model, self._replayer
+        if replayer in model.decoders or self._plan.direction != "inf":
+            return False
+        decoded = sum(each.replays for each in model.decoders)
+        return self._prompts.is_next(model.scope.history.call, decoded, replayer.replays)
+
+    def _awaits_next_text(self, left: Sequence[tuple[int, int]]) -> bool:
+        """Whether the inputs that have ``left`` a capture are a cache whose place is kept."""
+        return self._cache.home_addresses().issuperset(at for _, at in left)
+
     def _follow(self, key: Key, args: Sequence[Any]) -> Slot | None:
         """A capture that has followed its arguments to new memory, as to the next text's cache."""
         ports, replayer = self._region.inputs, self._replayer
         for slot in replayer.slots_by_key.get(key, ()):
-            capture, moved = slot.capture, [i for i, _ in slot.left_by(args)]
+            capture, left = slot.capture, slot.left_by(args)
+            moved, arrived = [i for i, _ in left], [(i, address(args[i])) for i, _ in left]
+            if self._awaits_next_text(left) and not self._awaits_next_text(arrived):
+                continue
             has_paid = capture.replays - slot.replays_at_move >= PAID
             is_alone = not (self._linked or capture.pool.loans.still_out(capture.spared))
             are_arguments = {ports[i].origin for i in moved} == {Origin.ARGUMENT}
@@ -124,13 +144,21 @@ class Recorder:
     def _mask(self, args: Sequence[Any]) -> tuple[bool, ...]:
         """Which of these arguments a new capture would use in place."""
         used = (slot for slot in self.slots() if slot.capture.replays > 1)
-        proven = {i for slot in used for i in slot.static_addresses}
-        moving = self._moves.moving(self._resident, args, self._cache.clock, proven)
-        static = set(self._resident).difference(moving)
+        homes = self._cache.home_addresses()
+        # That a cache has stayed in its home says nothing of one that is not there.
+        proven = {i for slot in used for i, at in slot.static_addresses.items() if at not in homes}
+        static = set(self._resident).difference(self._moving(self._resident, args, proven))
         if self._linked:
             held = self._cache.holders()
             static.update(i for i in self._linked if storage_id(args[i]) in held)
         return tuple(i in static for i in range(len(args)))
+
+    def _moving(
+        self, ports: Sequence[int], args: Sequence[Any], proven: Collection[int] = ()
+    ) -> list[int]:
+        homes = self._cache.home_addresses()
+        moving = self._moves.moving(ports, args, self._cache.clock, proven)
+        return [i for i in moving if not (homes and address(args[i]) in homes)]
 
     def still_needs_copies(self, slot: Slot, args: Sequence[Any]) -> bool:
         """Whether the inputs that ``slot`` copies against the plan fit it, and still need that."""
@@ -138,7 +166,7 @@ class Recorder:
             return False
         if any(storage_id(args[i]) in self._cache.lent for i in slot.not_lent):
             return False
-        return len(self._moves.moving(slot.moving, args, self._cache.clock)) == len(slot.moving)
+        return len(self._moving(slot.moving, args)) == len(slot.moving)
 
     def blocked(self, args: Sequence[Any]) -> list[Slot]:
         """The captures that fit ``args``. As none was chosen, a loan is in the way of each."""
@@ -217,6 +245,7 @@ class Recorder:
             layouts=signature(pick(args)),
             lenders=self._lenders(args, mask),
             used=self._cache.clock,
+            share=Fraction(1, self._model.decoders.get(self._replayer, 1)),
         )
 
     def _drop_outgrown(self, args: Sequence[Any]) -> None:
@@ -224,7 +253,9 @@ class Recorder:
         clock, most_replays, places = self._cache.clock, None, []
         for slot in self.slots():
             left = slot.left_by(args)
-            if left and slot.used < min(self._moves.last_here(i, args[i], clock) for i, _ in left):
+            if not left or self._awaits_next_text(left):
+                continue
+            if slot.used < min(self._moves.last_here(i, args[i], clock) for i, _ in left):
                 most_replays = max(most_replays or 0, slot.capture.replays)
                 places += left
                 self._cache.drop(reasons.OUTGROWN, slot)

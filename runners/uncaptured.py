@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _MOST_UNDONE = 1 << 24
 #: The seconds to wait for a model whose memory is needed. Its thread may be waiting for this one.
 _PATIENCE = 10
+#: The memory that is kept for the next text's cache, as a part of what the captures may hold.
+_FOR_HOMES = 0.25
 
 
 class Uncaptured(NamedTuple):
@@ -71,6 +74,15 @@ def run_uncaptured(replayer: RegionReplayer, args: Sequence[Any], why: Uncapture
     if reports_after:
         sighting.failure = why.reason
         _report(replayer, why)
+    return _housed(replayer, results, given) if replayer in replayer.model.cache_makers else results
+
+
+def _housed(replayer: RegionReplayer, results: Sequence[Any], given: Storages) -> Sequence[Any]:
+    cache, device = replayer.model.cache, replayer.plan.device
+    positions, count = replayer.model.cache_makers[replayer]
+    with cache.lock, contextlib.suppress(torch.OutOfMemoryError):
+        room = _FOR_HOMES * cache.limit(device)
+        return cache.homes(device).house(results, positions, given, count, room)
     return results
 
 

@@ -9,7 +9,7 @@ from torchquilt.regions.partition import partition
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.regions.source import source_of
-from torchquilt.runners.policy import growth
+from torchquilt.runners.policy import decoding, growth
 from torchquilt.runners.policy.reasons import NO_LAUNCH
 from torchquilt.runners.policy.verdicts import Verdicts, launches
 
@@ -32,6 +32,7 @@ def cut(program: Program, veto: Callable[[Node], str | None], drivers: Container
     for region in program.regions.values():
         region.data[VERDICT] = _verdict(region, verdicts)
     runs(list(program.regions.values()))
+    decoding.mark(program)
 
 
 def _why_cut(reason: Any) -> str:
