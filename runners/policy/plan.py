@@ -16,6 +16,7 @@ from torchquilt.regions.port import NAME, ORIGIN, Origin, Port, holder_of
 from torchquilt.regions.program import Program
 from torchquilt.regions.region import Region
 from torchquilt.runners.policy.cuts import VERDICT
+from torchquilt.runners.policy.decoding import DECODES
 
 
 class InputMode(enum.Enum):
@@ -83,6 +84,7 @@ class Plan:
 ALSO_A_RESULT = InputPlan(InputMode.LINKED, "also a result, so the caller owns it")
 NAMED_STATIC = InputPlan(InputMode.RESIDENT, "named in static=")
 _SAVED = InputPlan(InputMode.LINKED, "saved by the forward's capture")
+_COUNTER = InputPlan(InputMode.COPIED, "a counter, which each text brings at a new address")
 _FROM_PLAIN = InputPlan(InputMode.COPIED, "made anew on each call by a region that runs plain")
 
 
@@ -114,6 +116,7 @@ class Planner:
         self._kept_memory = set(map(memory_of, self._kept))
         self._returned = {memory_of(node) for node in results[:split] if isinstance(node, Node)}
         regions = program.regions.values()
+        self._decodes = any(region.data.get(DECODES) for region in regions)
         self._home = {node: region for region in regions for node in region.nodes}
         ports = (port for region in regions for port in region.inputs)
         self._written = {memory_of(port.node) for port in ports if port.mutated and port.node}
@@ -133,7 +136,13 @@ class Planner:
         if not port.is_tensor or (port.device != device and not port.shape):
             return InputPlan(InputMode.NUMBER, "a number: each value has a capture of its own")
         assert port.node is not None
-        return self._by_name(port.name) or self._by_memory(memory_of(port.node))
+        if chosen := self._by_name(port.name):
+            return chosen
+        # For a GPU the prompt's graph moves it there, and so it gets a home with the cache.
+        is_counter = self._decodes and port.origin == Origin.ARGUMENT and not port.shape
+        if is_counter and device.type == "cpu":
+            return _COUNTER
+        return self._by_memory(memory_of(port.node))
 
     def _by_name(self, name: str) -> InputPlan | None:
         """The user's choice. Of two names that both match, the longer is the more exact."""

@@ -3,14 +3,30 @@
 Guards on values that differ from call to call become one function. A watch covers the rest.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from torchquilt.guards.guard import FUNCTIONS, GENERATED, KINDS, Guard, demand
-from torchquilt.guards.paths import LOCALS, Locals, Path, Values, getter, local_path, vocabulary
-from torchquilt.guards.watch import Watch, tensor_check
+from torchquilt._compat import dynamo
+from torchquilt.guards.guard import FUNCTIONS, GENERATED, KINDS, Guard, TensorKind, demand
+from torchquilt.guards.paths import (
+    LOCALS,
+    Locals,
+    Path,
+    Values,
+    expression,
+    getter,
+    local_path,
+    vocabulary,
+)
+from torchquilt.guards.watch import Watch
+
+#: A plain subscript, a tensor's sizes or strides, or an attribute that is not called.
+_STEP = re.compile(r"\[(?:\d+|'\w*')\]|\.(?:size|stride)\(\)|\.\w+\b(?!\()")
+#: Such steps from the locals, at the start of an operand.
+_READ = re.compile(rf"(?<![^\s(]){LOCALS}(?:{_STEP.pattern})+")
 
 
 class Conditions(Protocol):
@@ -99,18 +115,39 @@ def _as_function(
         if kind == "keys" and all(type(key) is str for key in expected):
             test = f"type({value}) is dict and [*{value}] == {wanted} or {test}"
         elif kind == "tensor" and _is_dense(values[path]):
-            test = f"{constant(tensor_check(values[path]))}({value}) or {test}"
+            test = f"{constant(_check_of_kind(values[path], expected))}({value}) or {test}"
         lines.append(f"if not ({test}): return False")
     if ids := [f"id({found(path)})" for path in conditions.distinct if not lasts[path]]:
         others = constant({id(values[path]) for path in conditions.distinct if lasts[path]})
         lines.append(f"ids = {{{', '.join(ids)}}}")
         lines.append(f"if len(ids) < {len(ids)} or not ids.isdisjoint({others}): return False")
-    lines += [f"if not ({condition}): return False" for condition in conditions.sizes]
+    known = {expression(path): name for path, name in names.items() if conditions.sizes}
+
+    def read_once(found: re.Match[str]) -> str:
+        text, name = LOCALS, LOCALS
+        for step in _STEP.findall(found[0], len(LOCALS)):
+            if (text := text + step) not in known:
+                known[text] = f"w{len(known)}"
+                lines.append(f"{known[text]} = {name}{step}")
+            name = known[text]
+        return name
+
+    # Each layer of a cache brings several conditions, all on the same few tensors.
+    for condition in conditions.sizes:
+        lines.append(f"if not ({_READ.sub(read_once, condition)}): return False")
     foreign = conditions.foreign_check
     lines.append(f"return {constant(foreign)}(L)" if foreign else "return True")
     exec(compile("\n    ".join(["def hold(L):", *lines]), GENERATED, "exec"), namespace)
     hold: Callable[[Locals], bool] = namespace.pop("hold")
     return hold
+
+
+def _check_of_kind(tensor: torch.Tensor, kind: TensorKind) -> Callable[[torch.Tensor], bool]:
+    """A native test that passes only tensors of ``kind``, of which ``tensor`` is one."""
+    sizes, strides = [list(kind.shape)], [list(kind.strides)]
+    guards = dynamo.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[[torch.Tensor], bool] = guards.check
+    return check
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
