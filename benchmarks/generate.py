@@ -8,6 +8,7 @@ On a GPU it counts instead: graph launches and syncs for each token, and capture
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import time
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ def parts_of_a_token(entry: Entry, calls: int = 5) -> dict[str, float]:
         inside = ([b - a for a, b in spans if start <= a < end] for start, end in model)
         return statistics.median(map(sum, inside))
 
-    gaps = (start - end for (_, end), (start, _) in zip(model, model[1:], strict=False))
+    gaps = (start - end for (_, end), (start, _) in itertools.pairwise(model))
     parts = {"guards": median(guards), "replayed kernels": median(replays)}
     rest = median(model) - sum(parts.values())
     return {"transformers' loop": statistics.median(gaps), **parts, "the rest": rest}

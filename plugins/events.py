@@ -42,7 +42,8 @@ def offers(hook: str) -> Iterator[tuple[PluginInfo, str, Any]]:
 
 def dynamic_sizes(arguments: Mapping[str, Any]) -> tuple[list[tuple[Tensor, int]], list[str]]:
     """What the plugins expect to change after this call: dimensions, and attributes by name."""
-    dims, names = [], {}
+    dims: list[tuple[Tensor, int]] = []
+    names: dict[str, None] = {}
     for info, answer in answers("dynamic_sizes", arguments=arguments):
         if answer is None or isinstance(answer, Exception):
             continue

@@ -1,4 +1,4 @@
-"""transformers' ``generate``, unedited: eager's tokens, with every step after the prompt replayed."""
+"""transformers' ``generate``, unedited: eager's tokens, and a replay for each step."""
 
 import copy
 import random
@@ -19,9 +19,17 @@ pytestmark = pytest.mark.filterwarnings("error::torchquilt.QuiltWarning")
 SIZES = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 WHISPER = {
-    **{"vocab_size": 128, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 12},
-    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1},
-    **{"begin_suppress_tokens": None, "encoder_layers": 1, "decoder_layers": 2},
+    "vocab_size": 128,
+    "d_model": 32,
+    "num_mel_bins": 8,
+    "max_source_positions": 12,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+    "begin_suppress_tokens": None,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
     **{f"{side}coder_attention_heads": 2 for side in ("en", "de")},
     **{f"{side}coder_ffn_dim": 48 for side in ("en", "de")},
 }

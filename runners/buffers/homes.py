@@ -1,4 +1,4 @@
-"""Put each text's new cache where the last one was, so that the captures which read it still fit."""
+"""Put each text's new cache where the last one was, so that the captures on it still fit."""
 
 from __future__ import annotations
 

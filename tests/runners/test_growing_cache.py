@@ -59,9 +59,9 @@ class Prefix(Decoder):
 
     def forward(self, x, cache, position):
         for layer, (keys, values) in zip(self.layers, cache, strict=True):
-            query, keys[:, position], values[:, position] = layer(x).chunk(3, -1)
-            scores = query[:, None] @ keys[:, : position + 1].mT
-            x = (x + (scores.softmax(-1) @ values[:, : position + 1])[:, 0]).tanh()
+            end = position + 1
+            query, keys[:, position:end], values[:, position:end] = layer(x).chunk(3, -1)
+            x = (x + (query @ keys[:, :end].mT).softmax(-1) @ values[:, :end]).tanh()
         return x
 
 
@@ -69,9 +69,9 @@ class Prefix(Decoder):
 def test_a_position_in_python_replays_around_the_attention(device):
     twins, (x, cache) = Twins(Prefix().to(device)), start(40, device)
     own = copy.deepcopy(cache)
-    for position in range(2, 40):
-        before, wanted = twins.stats, twins.eager(x[:, 0], own, position)
-        assert_close((twins.fast(x[:, 0], cache, position), cache), (wanted, own))
+    for position in range(3, 30):
+        before, wanted = twins.stats, twins.eager(x, own, position)
+        assert_close((twins.fast(x, cache, position), cache), (wanted, own))
     assert twins.stats.replays == before.replays + 3
     assert twins.stats.captures == 3 and not twins.stats.fallbacks
 

@@ -158,15 +158,14 @@ def test_decoding_replays_and_uses_each_new_static_cache_in_place(llama):
         before = llama.stats
         generate(llama, 12, cache_implementation="static")
         assert llama.stats.replays >= before.replays + 11
-    assert llama.model.device.type == "cuda" or llama.stats.captures == before.captures
+    assert llama.stats.captures == before.captures
     assert (llama.stats.traces, llama.stats.fallbacks) == (traces, 0)
     decode = max(llama.runner.cache.values(), key=lambda capture: capture.replays)
     cache = [
         i for i, port in enumerate(decode.region.inputs) if port.name.endswith(("keys", "values"))
     ]
     assert decode.replays >= 11 and len(cache) == 2 and all(decode.static_mask[i] for i in cache)
-    # On CUDA a copy from the host, as the cache is made, parts the prefill in two.
-    assert len(llama.runner.cache) == len(llama.runner.regions) <= 3
+    assert len(llama.runner.cache) == 1
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt._compat.fields import GLOBAL_HOOKS
+from torchquilt._compat.lock import compile_lock
 from torchquilt.front.names import parameter_names
 from torchquilt.front.signatures import Signatures
 from torchquilt.front.tracer import FrameHook, Tracer
@@ -122,7 +123,7 @@ class Dispatcher:
         return (frame, local) if frame else matcher.in_other_spelling(frames, local)
 
     def _frame_for(self, call: Call) -> Frame | None:
-        with self._marked_dynamic(call.locals):
+        with compile_lock(), self._marked_dynamic(call.locals):
             return self.tracer.frame_for(call._replace(locals=dict(call.locals)))
 
     def _run_eagerly(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,7 +184,7 @@ class Dispatcher:
             if isinstance(tensor, torch.Tensor) and -tensor.ndim <= dim < tensor.ndim:
                 before.append((tensor, dict(vars(tensor))))
                 dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
-        config = torch.compiler.config
+        config: Any = torch.compiler.config
         sources = [config.dynamic_sources, *(rf".*\.{name}$" for name in numbers)]
         try:
             with config.patch(dynamic_sources=",".join(filter(None, sources))):

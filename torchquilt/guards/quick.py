@@ -144,8 +144,10 @@ def _as_function(
 
 def _check_of_kind(tensor: torch.Tensor, kind: TensorKind) -> Callable[[torch.Tensor], bool]:
     """A native test that passes only tensors of ``kind``, of which ``tensor`` is one."""
-    sizes, strides = [list(kind.shape)], [list(kind.strides)]
-    guards = dynamo.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    make: Any = dynamo.TensorGuards
+    guards = make(
+        tensor, dynamic_dims_sizes=[list(kind.shape)], dynamic_dims_strides=[list(kind.strides)]
+    )
     check: Callable[[torch.Tensor], bool] = guards.check
     return check
 
