@@ -18,10 +18,12 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchquilt._compat import core
+from torchquilt._compat import core, dynamo
 from torchquilt.front.blocks.refusal import Refused
 from torchquilt.front.blocks.sizes import computed
 from torchquilt.regions.program import results_of
+
+_META = torch.device("meta")
 
 
 class Layout(NamedTuple):
@@ -184,7 +186,17 @@ def op() -> Any:
 
 def _stand_ins(inputs: Any, site: int, backward: bool, sizes: Any) -> list[torch.Tensor]:
     block = _sites[site].block
-    return [Layout.of(node.meta["val"]).empty() for node in block.made(backward)]
+    layouts = [Layout.of(node.meta["val"]) for node in block.made(backward)]
+    return _empty(layouts, core.detect_fake_mode(inputs))
+
+
+def _empty(layouts: Iterable[Layout], mode: Any) -> list[torch.Tensor]:
+    """Fresh fake tensors, made without a dispatch for each."""
+    with core.disable_current_modes():
+        return [
+            core.FakeTensor(mode, each._replace(device=_META).empty(), each.device)
+            for each in layouts
+        ]
 
 
 def _run(site: Site, tensors: Sequence[Any], sizes: Sequence[Any], backward: bool) -> list[Any]:
@@ -194,7 +206,9 @@ def _run(site: Site, tensors: Sequence[Any], sizes: Sequence[Any], backward: boo
     assert graph_module is not None
     taken = block.taken(backward, tensors, sizes)
     values = dict(zip(graph_module.graph.find_nodes(op="placeholder"), taken, strict=True))
-    made = op()(tensors, site.number, backward, sizes)
+    # Each call has a number of its own, so the cache of fake ops would only cost its key.
+    with dynamo.replaced(core.detect_fake_mode(), "cache_enabled", False):
+        made = op()(tensors, site.number, backward, sizes)
     values.update(zip(block.made(backward), made, strict=True))
     return [
         node and (values[node] if node in values else block.size(node.meta["val"], sizes))
@@ -207,8 +221,7 @@ class _Call(torch.autograd.Function):
     def forward(ctx: Any, site: Site, *given: Any) -> tuple[torch.Tensor, ...]:
         layouts, count = site.block.outputs, len(site.block.sizes)
         if site.block.forward is None:
-            with core.detect_fake_mode(given):
-                results = [layout.empty() for layout in layouts]
+            results = _empty(layouts, core.detect_fake_mode(given))
         else:
             results = _run(site, given[count:], given[:count], backward=False)
         outputs, saved = results[: len(layouts)], results[len(layouts) :]

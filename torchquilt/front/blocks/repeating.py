@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from torchquilt._compat import dynamo
 from torchquilt._compat.fields import version_of
+from torchquilt._compat.sizes import symbols_shared
 from torchquilt.front.blocks.arguments import check_lack, traced_value
 from torchquilt.front.blocks.op import Block, Layout, Modes, Site
 from torchquilt.front.blocks.recorded import RecordedBlock
@@ -52,7 +53,9 @@ class Repetition:
             if isinstance(step, Plan):
                 self._follow(step)
             else:
-                self._ask(step)
+                # All that torch has worked out about the first layer's tensors then serves again.
+                with symbols_shared(self._tx.output.shape_env):
+                    self._ask(step)
                 check_unchanged(writes_of(self._tx.output).changed, match.read)
         result = self._build(recorded.returned)
         check_lack(self._tx, self._exchange.tensor_variables(), recorded.missed)

@@ -15,6 +15,7 @@ from torchquilt._compat import core, dynamo
 from torchquilt._compat.fields import STATIC_MARK
 from torchquilt._compat.lock import compile_lock
 from torchquilt.front.tracing.custom_functions import custom_rules_kept
+from torchquilt.front.tracing.shortcuts import shortcuts
 from torchquilt.guards.check import Guards
 from torchquilt.guards.paths import Locals
 from torchquilt.regions.source import SourceLine, users_line
@@ -93,8 +94,7 @@ def tracing(sizes_seen: Any, dynamic: bool | None) -> Iterator[None]:
         dynamo.replaced(dynamo.pgo, "_CODE_STATE", sizes_seen),
         dynamo.utils.chromium_event_timed("dynamo", reset_event_log_on_exit=True),
         dynamo.utils.get_metrics_context(),
-        # Dynamo tokenises each source file that it enters, for log lines that are not printed.
-        dynamo.replaced(dynamo.symbolic_convert, "get_funcname", lambda file, line: None),
+        shortcuts(),
         # It does not guard a class that it reached through a closure.
         dynamo.replaced(dynamo.builder, "is_from_closure_source", lambda source: False),
         _true_globals(),
