@@ -71,9 +71,17 @@ def repeated(call: Call, total: int) -> list[Call]:
         are_blocks = _repeat(siblings, len(call.nodes), total)
         for child in siblings:
             inner = repeated(child, total)
-            is_stack = _size(inner) >= _STACK_SHARE * len(child.nodes)
-            blocks += [child] if are_blocks and not is_stack else inner
+            blocks += [child] if are_blocks and not _fill(inner, child) else inner
     return blocks
+
+
+def is_stack(call: Call) -> bool:
+    """Whether ``call`` is mostly repeated blocks, so that those are cut out and not the whole."""
+    return _fill(repeated(call, 2 * len(call.nodes)), call)
+
+
+def _fill(blocks: Iterable[Call], call: Call) -> bool:
+    return _size(blocks) >= _STACK_SHARE * len(call.nodes)
 
 
 def works(node: Node) -> bool:

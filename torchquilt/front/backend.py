@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from torchquilt._compat import autograd, dynamo, warn_if_untested
+from torchquilt.front.blocks.early import compile_early
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.blocks.opening import close_blocks, open_blocks, rewriters
 from torchquilt.front.lowering.backward import Boxed
@@ -102,5 +103,6 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             tie_constant_gradients(lifted.program.graph_module)
             close_blocks(lifted.program.graph_module, opened)
             lower_blocks(lifted.program)
+            compile_early(lifted.program, pipeline)
             compiled = lowering.through_autograd(lifted, compile_aten)
         return lowering.enclose(compiled)

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,6 +52,15 @@ def _devices(region: Region) -> set[torch.device]:
     return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
+@dataclass
+class _Expected:
+    """The regions of one model that are compiled before they are asked for."""
+
+    #: By ``Batch._identity``: what finishes one, or its error. None if it is on disk or was taken.
+    started: dict[Hashable, Callable[[], Code] | Exception | None] = field(default_factory=dict)
+    later: Sequence[Region] = ()
+
+
 class Batch:
     """One round of compiling, with ``options`` for Inductor."""
 
@@ -64,26 +74,44 @@ class Batch:
         self._assumptions: dict[Region, Assumptions] = {}
         passes = [p for p in scope.state.get("pipeline", ()) if p.stage <= Stage.COMPILE]
         self._context = digest(canonical([context.digest, passes, own_code(), host_features()]))
+        self._expected = scope.state.setdefault(_Expected, _Expected())
+
+    def expect(self, now: Sequence[Region], later: Sequence[Region] = ()) -> None:
+        """Start on ``now``, for a later ``run`` that meets equal regions. It starts ``later``."""
+        started, self._expected.later = self._expected.started, later
+        pool = _pool()
+        for region in now:
+            if (identity := self._identity(region)) not in started and self._is_plain(region):
+                is_stored = self._load(region) is not None
+                started[identity] = None if is_stored else _attempt(self._start, region, pool)
+        pool.shutdown(wait=False)
 
     def run(self, regions: Sequence[Region]) -> Iterator[tuple[Region, Code | Exception, bool]]:
         """Each region, with its code or what went wrong, and whether that came from the disk."""
         waiting = []
         sized = (r for r in regions if r.is_dynamic and not any(map(depends_on_data, r.nodes)))
         self._assumptions = {region: Assumptions(region) for region in sized if sizes_of(region)}
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_BUILDS), "torchquilt") as pool:
+        with _pool() as pool:
             # The largest first: its build then has the most lowering to hide behind.
             for region in sorted(regions, key=lambda each: -len(each.nodes)):
-                if (stored := self._load(region)) is not None:
+                early = self._expected.started.get(identity := self._identity(region))
+                self._expected.started[identity] = None
+                if not early and (stored := self._load(region)) is not None:
                     yield region, stored, True
                     continue
                 self._scope.stats.compiled_regions += 1
-                started = _attempt(self._start, region, pool)
+                started = early or _attempt(self._start, region, pool)
                 if isinstance(started, Exception):
                     yield region, started, False
                 else:
                     waiting.append((region, started))
+            self.expect(self._expected.later if waiting else ())
             for region, finish in waiting:
                 yield region, _attempt(finish), False
+
+    def _identity(self, region: Region) -> Hashable:
+        """A forked child must not wait for a build, whose thread it lacks."""
+        return os.getpid(), self._context, region.structure
 
     def _is_plain(self, region: Region) -> bool:
         """Whether its code is a Python wrapper of C++ and Triton kernels, which can be stored."""
@@ -154,6 +182,10 @@ class Batch:
                 self._toolchain = Toolchain()
             pool.submit(self._toolchain.header_flags)
         return self._toolchain
+
+
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_BUILDS), "torchquilt")
 
 
 def _attempt(step: Callable[..., Any], *args: Any) -> Any:

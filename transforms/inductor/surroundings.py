@@ -31,7 +31,8 @@ class Surroundings(NamedTuple):
 
 def surroundings(options: Mapping[str, Any]) -> Surroundings:
     """The surroundings now, with ``options`` laid over Inductor's settings."""
-    settings = {**inductor.config.save_config_portable(ignore_private_configs=False), **options}
+    settings = inductor.config.save_config_portable(ignore_private_configs=False)
+    settings = {**settings, "fallback_random": True, **options}  # as each region is compiled
     given = {name: options.get(name, getattr(inductor.config, name, None)) for name in _HOOKS}
     given |= {name: each for name, each in inductor.custom_backend_passes.items() if each}
     hooks = [
