@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut
     from torch._guards import tracing as tracing
     from torch._inductor import config as inductor_config
+    from torch.fx.experimental.proxy_tensor import extract_val as extract_val
 
 _find = lazy_names(
     globals(),

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from torch._dynamo.guards import install_guard as install_guard
     from torch._dynamo.guards import match_on_id_for_tensor as match_on_id
     from torch._dynamo.output_graph import OutputGraph as OutputGraph
+    from torch._dynamo.output_graph import SubgraphTracer as SubgraphTracer
     from torch._dynamo.symbolic_convert import TensorifyState as TensorifyState
     from torch._dynamo.types import ConvertFrameReturn as ConvertFrameReturn
     from torch._dynamo.types import GuardedCode as GuardedCode

@@ -1,5 +1,6 @@
 """A compile: take one of Dynamo's graphs through every stage, to a callable."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.front.blocks.early import compile_early
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.blocks.opening import close_blocks, open_blocks, rewriters
+from torchquilt.front.blocks.stitch import stitched
 from torchquilt.front.lowering.backward import Boxed
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.lowering import (
@@ -104,5 +106,8 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             close_blocks(lifted.program.graph_module, opened)
             lower_blocks(lifted.program)
             compile_early(lifted.program, pipeline)
-            compiled = lowering.through_autograd(lifted, compile_aten)
+            # After a REWRITE pass, the values that the nodes were traced with may be out of date.
+            is_as_traced = not (is_step or rewriters(pipeline))
+            with stitched(lifted) if is_as_traced else contextlib.nullcontext(lifted) as given:
+                compiled = lowering.through_autograd(given, compile_aten)
         return lowering.enclose(compiled)

@@ -204,6 +204,37 @@ LAYERS = {
     "changes the options": "layer.__class__ = Meddling",
     "reads a global": "layer.__class__ = Reading",
 }
+#: What the caller does before the blocks, and after each. What it leaves in `notes` is returned.
+BETWEEN = {
+    "index": ("pass", "x = x + index"),
+    "index's type": ("pass", "x = x + (x > 0).add(True if odd else 1)"),
+    "signed zero": ("pass", "x = x.copysign(-0.0 if odd else 0.0)"),
+    "operands": ("y = x.cos()", "x, y = (y - x if odd else x - y), x"),
+    "one operand twice": ("y = x.cos()", "x = x * (x if odd else y)"),
+    "other result": ("pass", "a, b = x.sin(), x.cos(); x = a if odd else b"),
+    "slice": ("pass", "x = x + self.long[index : index + 4]"),
+    "size": ("n = len(x)", "x = x * (n + odd) / len(x)"),
+    "transposed": ("y = x.T * 2", "x = x + y.T; y = y.T.contiguous().T if odd else y.contiguous()"),
+    "transposed in place": ("y = x[:2, :2] * 2", "x = x + y[0, 1]; y.t_()"),
+    "draw": ("pass", "torch.rand(2); x = F.dropout(x, 0.5)"),
+    "write": ("pass", "block.count.add_(x.detach()[0]); x = x + block.count"),
+    "write again": ("pass", "x = x + self.long[:4]; self.long.mul_(2)"),
+    "write to a row": ("pass", "self.long[index] = x.detach().sum(); x = x + self.long[:4]"),
+    "write under a view": ("y = self.long[:4]", "self.long.mul_(2); x = x + y"),
+    "write through a view": ("y = self.long[:4]", "y.mul_(2); x = x + self.long[:4]"),
+    "write under an alias": ("self.alias.add_(1)", "self.long.mul_(2); x = x + self.alias"),
+    "write to a sum": ("y = x * 0; notes[0] = y", "y += x; x = x + y"),
+    "write under a sum's view": ("y = x * 0; z = y[0]", "y += x; x = x + z"),
+    "write after a copy": ("y = self.long.clone()", "self.long.mul_(2); x = x + y[:4]"),
+    "write of another layout": ("y = x.T * 0", "y.copy_(x.reshape(4, -1)); x = x + y.T"),
+    "written and returned": ("notes[0] = self.long.to('cpu')", "self.long.add_(1)"),
+    "view returned": ("notes[0] = self.long[2:]", "self.long.add_(1)"),
+    "address": ("y = (self.long * 2)[2:]", "x = x + y.as_strided((4,), (1,), 1)"),
+    "constant": ("y = torch.tensor(2)", "x = x * y + torch.tensor([1.0, 2, 3, index])"),
+    "several results": ("pair = x.chunk(2, 1)", "x = x + pair[index % 2].sum()"),
+    "autocast": ("pass", "with torch.autocast('cpu', enabled=odd): x = x + (x @ ones(4, 4) * 0)"),
+    "gradient on": ("pass", "with torch.enable_grad(): x = x * self.weight"),
+}
 
 SOURCE = """
 import copy, enum, math, operator
@@ -313,18 +344,20 @@ class Stack(nn.Module):
         self.frozen = nn.Parameter(ones(4), False)
         self.plain, self.tagged = ones(4), tagged(ones(4))
         self.long, self.with_grad = torch.arange(8.0), ones(4, requires_grad=True)
-        self.with_grad.grad = ones(4)
+        self.with_grad.grad, self.alias = ones(4), self.long[4:]
         values = [({odd}) if index == {odd_one} else ({usual}) for index in range(4)]
         self.blocks = nn.ModuleList(Block(*each) for each in enumerate(values))
 
     def forward(self, x, cache):
         x, notes = self.first(x), [1.0]
+        {before}
         for index, block in enumerate(self.blocks):
             odd = index == {odd_one}
             out = block(x, {extra}, notes, cache, index if cache is not None else None)
             x = x * getattr(out, "tag", 1.0) * len(notes)
             {caller}
-        return x
+            {after}
+        return x, notes[0]
 """
 
 
@@ -343,6 +376,7 @@ class Stack:
     #: Whether the sizes differ from call to call, and whether they are dynamic from the first.
     varying: bool = False
     dynamic: bool | None = None
+    between: str | None = None
 
     @classmethod
     def drawn(cls, seed):
@@ -372,6 +406,13 @@ class Stack:
             dynamic=rng.choice([None, None, None, True]),
         )
 
+    @classmethod
+    def drawn_with_work_between(cls, seed):
+        """In inference, where that work is lowered once too."""
+        rng = random.Random(f"between {seed}")
+        stack = rng.choice([cls.drawn_with_state(seed), cls(odd_one=rng.randrange(4))])
+        return replace(stack, training=False, between=rng.choice(list(BETWEEN)))
+
     def source(self):
         chosen = {
             "usual odd use": VALUES[self.value],
@@ -379,6 +420,7 @@ class Stack:
             "extra question": ARGUMENTS.get(self.argument, ("self.plain", "extra")),
             "returned caller": RESULTS[self.result],
             "new_cache visit": CACHES.get(self.cache, ("None", "pass")),
+            "before after": BETWEEN.get(self.between, ("pass", "pass")),
         }
         parts = {
             name: text
@@ -422,15 +464,15 @@ def observed(stack, wrap):
         cache = module.new_cache() if stack.training else cache
         model.zero_grad()
         with torch.set_grad_enabled(stack.training):
-            out = run(x, cache)
+            out, note = run(x, cache)
         if stack.training:
             out.sum().backward()
         parts = [each for block in model.blocks for each in (block, block.fc)]
         seen += [
             {
-                "output": out,
+                "output": [out, contents(note), note is model.long],
                 "gradients": {name: each.grad for name, each in model.named_parameters()},
-                "buffers": [each.clone() for each in (*model.buffers(), model.plain)],
+                "buffers": [each.clone() for each in (*model.buffers(), model.plain, model.long)],
                 "attributes": [getattr(each, "last", None) for each in parts],
                 "lists": [[*module.LOG], *([*block.log] for block in model.blocks)],
                 "cache": contents(cache),

@@ -39,6 +39,43 @@ def test_each_trace_of_generate_takes_one_layer_and_all_layers_share_their_code(
     assert len(layers) == 3 * len({region.fingerprint for region in layers})
 
 
+class Log:
+    """A layer never learns how long its past is, so only the shared symbol ties the lengths."""
+
+    def __init__(self, lengths):
+        self.rows = [torch.ones(length, 4) for length in lengths]
+
+    def mean(self, index):
+        return self.rows[index].sum(0) / (len(self.rows[index]) + 1)
+
+
+class Reader(nn.Module):
+    def __init__(self, index):
+        super().__init__()
+        self.linear, self.index = nn.Linear(4, 4), index
+
+    def forward(self, x, log):
+        return self.linear(x) + log.mean(self.index)
+
+
+class Readers(nn.ModuleList):
+    def forward(self, x, log):
+        for layer in self:
+            x = layer(x, log)
+        return x
+
+
+@torch.no_grad()
+def test_layers_share_the_symbol_of_a_length_only_while_theirs_are_equal():
+    model = Readers(map(Reader, range(4)))
+    fast, x = tq.compile(model, [tq.ShareRepeats()]), torch.randn(4)
+    for lengths, traces in ([2] * 4, 1), ([3] * 4, 2), ([5] * 4, 2), ([5, 5, 7, 5], 3):
+        assert_close(fast(x, Log(lengths)), model(x, Log(lengths)))
+        assert fast.stats.traces == traces
+    inputs = fast._scope.traced["g1"].placeholders
+    assert sum(type(node.meta["example_value"]) is torch.SymInt for node in inputs) == 1
+
+
 class Layer(nn.Module):
     """It keeps its cache in a buffer, as hand-written decoders do."""
 

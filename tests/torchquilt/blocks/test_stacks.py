@@ -3,7 +3,8 @@
 import pytest
 
 import torchquilt as tq
-from tests.torchquilt.blocks.stacks import Stack, check, shared_calls
+from tests.torchquilt.blocks.stacks import BETWEEN, Stack, check, shared_calls
+from torchquilt.regions.scope import log
 
 
 def named(stack):
@@ -60,6 +61,28 @@ def test_what_cannot_be_repeated_is_traced_in_place_and_explained(stack, reason)
     assert reason in str(check(stack).explain())
 
 
+#: The work between blocks that makes autograd take the graph whole, and why.
+WHOLE = {
+    "transposed in place": "more than compute",
+    **{name: "two tensors share" for name in BETWEEN if "under" in name or "through" in name},
+    "view returned": "view of an input",
+    "address": "addresses a storage",
+    "constant": "no plain tensor",
+    "gradient on": "gradients on",
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_the_work_between_blocks_is_lowered_once_where_that_is_safe(between, monkeypatch):
+    logged = []
+    monkeypatch.setattr(log, "debug", lambda text, *args, **_: logged.append(text % args))
+    fast = check(Stack(between=between, odd_one=2, varying=between == "size"))
+    assert shared_calls(fast) >= 3
+    refusals = [line for line in logged if "lowered whole" in line]
+    assert bool(refusals) == (between in WHOLE), refusals
+    assert all(WHOLE[between] in line for line in refusals), refusals
+
+
 @pytest.mark.parametrize(
     ("draw", "seeds"),
     [
@@ -67,6 +90,7 @@ def test_what_cannot_be_repeated_is_traced_in_place_and_explained(stack, reason)
         (Stack.drawn_with_state, range(12)),
         pytest.param(Stack.drawn, range(24, 1000), marks=pytest.mark.slow),
         pytest.param(Stack.drawn_with_state, range(12, 500), marks=pytest.mark.slow),
+        pytest.param(Stack.drawn_with_work_between, range(300), marks=pytest.mark.slow),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )

@@ -1,5 +1,6 @@
 """Take each repeated block through autograd once, and put its ATen graph at every call."""
 
+import contextlib
 from typing import Any, cast
 
 import torch
@@ -30,7 +31,8 @@ def lower_blocks(traced: Program) -> None:
         traced.scope.blocks[name] = Program(name, "traced", block.graph_module, traced.scope)
     leave_out_unused(graph_module.graph)
     for block in dict.fromkeys(site.block for site in calls.values()):
-        _differentiate(block)
+        differentiate(block)
+        block.opaque = _is_pure(block)
     in_place = {n: s for n, s in calls.items() if not s.block.opaque or overwrites_saved(s)}
     if in_place:
         put_in_place(graph_module, in_place)
@@ -53,12 +55,14 @@ def put_in_place(graph_module: GraphModule, calls: dict[Node, Site]) -> None:
     attributes: _Attributes = {}
     for node, site in calls.items():
         inner = site.block.graph_module
-        copies = _copy_in(graph_module, node, site, inner, node.args, attributes)
+        copies = copy_in(graph_module, node, site, inner, node.args, attributes)
         _replace(node, [copies[result] for result in results_of(inner.graph) if result])
     graph_module.recompile()
 
 
-def _differentiate(block: Block) -> None:
+def differentiate(block: Block) -> None:
+    """Give ``block`` its ATen graphs."""
+
     def keep(forward: GraphModule, backward: GraphModule | None) -> None:
         block.forward, block.backward = forward, backward
         raise _Enough
@@ -68,17 +72,14 @@ def _differentiate(block: Block) -> None:
     with mode:
         inputs = [layout.empty().requires_grad_(layout.requires_grad) for layout in block.inputs]
     context = autograd.TracingContext(mode)
-    try:
-        with autograd.tracing(context), block.modes.entered():
-            autograd.aot_module_simplified(
-                block.graph_module,
-                [*block.sizes, *inputs],
-                fw_compiler=lambda forward, _: keep(forward, None),
-                partition_fn=lambda *args, **options: keep(*split_joint(*args, **options)),
-                keep_inference_input_mutations=True,
-            )
-    except _Enough:
-        block.opaque = _is_pure(block)
+    with contextlib.suppress(_Enough), autograd.tracing(context), block.modes.entered():
+        autograd.aot_module_simplified(
+            block.graph_module,
+            [*block.sizes, *inputs],
+            fw_compiler=lambda forward, _: keep(forward, None),
+            partition_fn=lambda *args, **options: keep(*split_joint(*args, **options)),
+            keep_inference_input_mutations=True,
+        )
 
 
 class _Enough(Exception):
@@ -120,12 +121,17 @@ def inline_blocks(graph_module: GraphModule) -> None:
         assert inner is not None
         tensors, _, _, sizes = cast(Any, call.args)
         given = site.block.taken(backward, tensors, sizes)
-        copies = _copy_in(graph_module, call, site, inner, given, attributes)
+        copies = copy_in(graph_module, call, site, inner, given, attributes)
         _replace(call, [copies[node] for node in site.block.made(backward)])
 
 
-def _copy_in(
-    owner: GraphModule, call: Node, site: Site, inner: GraphModule, given: Any, names: _Attributes
+def copy_in(
+    owner: GraphModule,
+    call: Node,
+    site: Site | None,
+    inner: GraphModule,
+    given: Any,
+    names: _Attributes,
 ) -> dict[Node, Node]:
     """Put the nodes of ``inner`` before ``call``, and return the copy of each."""
     copies = dict(zip(inner.graph.find_nodes(op="placeholder"), given, strict=True))
@@ -142,7 +148,8 @@ def _copy_in(
             name = node.name.rstrip("0123456789_")
             copies[node] = owner.graph.create_node(node.op, target, args, kwargs, name)
             copies[node].meta.update(node.meta)
-            _place(copies[node], site, inner is site.block.backward, stacks)
+            if site is not None:
+                _place(copies[node], site, inner is site.block.backward, stacks)
     return copies
 
 

@@ -15,6 +15,15 @@ from torchquilt._compat.fields import has_symbolic_sizes
 def shortcuts() -> Iterator[None]:
     """Enter it under the compile lock. None changes a result for another thread meanwhile."""
     suggest = sizes.fake_tensor.suggest_memory_format
+    tracer = dynamo.SubgraphTracer
+    add = tracer.create_node
+
+    def create_node(owner: Any, op: str, *args: Any, **options: Any) -> Any:
+        """Dynamo would format the stack at which it first met each weight."""
+        node = add(owner, op, *args, **options)
+        if op == "placeholder":
+            node.meta.setdefault("stack_trace", "")
+        return node
 
     def memory_format(tensor: torch.Tensor) -> Any:
         """The cache of fake ops asks this of dynamic tensors too, and drops the answer."""
@@ -25,6 +34,7 @@ def shortcuts() -> Iterator[None]:
         dynamo.replaced(sizes.fake_tensor, "suggest_memory_format", memory_format),
         # Dynamo tokenises each source file that it enters, for log lines that are not printed.
         dynamo.replaced(dynamo.symbolic_convert, "get_funcname", lambda file, line: None),
+        dynamo.replaced(tracer, "create_node", create_node),
         _effects_unworded(),
     ):
         yield
