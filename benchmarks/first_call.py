@@ -2,10 +2,14 @@
 
     python -m benchmarks.first_call
     python -m benchmarks.first_call --cases llama32:4 llama32:32 --contestants torchquilt
+    python -m benchmarks.first_call --cases prompts prompts-static gpt2 whisper
 
 Each figure comes from a fresh process that first compiles a trivial function. What that took is
 reported as the fixed cost. Inductor keeps its precompiled header outside every cache, so the
 first run on a machine has a higher fixed cost.
+
+"First call" is what the first calls take beyond their steady time. "Three answers" is the whole
+time of the first three calls of ``generate``, which in ``prompts`` and ``gpt2`` differ in length.
 """
 
 import argparse
@@ -18,8 +22,8 @@ from benchmarks import measure, report, workloads
 from benchmarks.contestants import CONTESTANTS, OURS
 from benchmarks.measure import Case
 
-_AGAINST_PEERS = ["llama32:32", "flux", "train:24"]
-_AGAINST_DEPTH = ["llama32:4", "decode:4", "decode:32"]
+_AGAINST_PEERS = ["llama32:32", "flux", "train:24", "prompts:24"]
+_AGAINST_DEPTH = ["llama32:4", "prompts:4", "prompts:32"]
 
 
 def _case(text: str) -> Case:
@@ -30,22 +34,27 @@ def _case(text: str) -> Case:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    ours = {str(row["case"]): row.get("first_call") for row in rows if row["contestant"] == OURS}
-    header = ["", "", "first call, s", "times ours", "fixed cost, s", "peak MB", "regions compiled"]
+    ours = {str(row["case"]): row for row in rows if row["contestant"] == OURS}
+    times = ["first call, s", "times ours", "three answers, s", "times ours"]
+    header = ["", "", *times, "fixed cost, s", "peak MB", "regions compiled"]
     lines = []
     for row in rows:
-        cells = [row.get("error") or row.get("unsupported"), "", "", "", ""]
+        cells = [row.get("error") or row.get("unsupported"), *[""] * 6]
         if "first_call" in row:
-            base = ours.get(str(row["case"]))
+            base = ours.get(str(row["case"]), {})
             cells = [
-                f"{row['first_call']:.2f}",
-                f"{row['first_call'] / base:.1f}×" if base else "",
+                *_seconds(row.get("first_call"), base.get("first_call")),
+                *_seconds(row.get("answers"), base.get("answers")),
                 f"{row['fixed_cost']:.1f}",
                 f"{row['compiling_mb'] or 0:.0f}",
                 str(row.get("stats", {}).get("compiled_regions", "")),
             ]
         lines.append([str(Case(**row["case"])), row["contestant"], *cells])
     return report.markdown(header, lines)
+
+
+def _seconds(taken: float | None, ours: float | None) -> list[str]:
+    return [f"{taken:.2f}" if taken else "", f"{taken / ours:.1f}×" if taken and ours else ""]
 
 
 def main() -> int:

@@ -131,6 +131,7 @@ def _cold(case: Case, contestant: str) -> dict[str, Any]:
     return {
         # Whatever the next calls take beyond the steady time is still the cost of starting.
         "first_call": prepared + seconds[0] + sum(max(each - usual, 0) for each in seconds[1:]),
+        **({"answers": prepared + sum(seconds[:3])} if workload.kind == "generate" else {}),
         "fixed_cost": fixed,
         "compiling_mb": compiling.megabytes,
         "running_mb": running.megabytes,

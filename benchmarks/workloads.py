@@ -138,6 +138,13 @@ def _decode(batch: int, depth: int | None, wide: bool) -> Workload:
     return Workload("decode", "generate", model, inputs, ("LlamaDecoderLayer",))
 
 
+def _prompts(batch: int, depth: int | None, wide: bool, cache: str | None = None) -> Workload:
+    turns = tuple(_prompt(torch.randint(3, 1024, (batch, n))) for n in (12, 19, 25))
+    inputs = turns[-1] | _greedy(24) | {"cache_implementation": cache, "pad_token_id": 0}
+    model = _llama(depth or 24, wide)
+    return Workload("prompts", "generate", model, inputs, ("LlamaDecoderLayer",), turns=turns)
+
+
 def _minilm(batch: int, depth: int | None, wide: bool) -> Workload:
     import transformers as hf
 
@@ -246,6 +253,8 @@ def _bert(batch: int, depth: int | None, wide: bool) -> Workload:
 _BUILDERS = {
     "llama32": _llama32,
     "decode": _decode,
+    "prompts": _prompts,
+    "prompts-static": functools.partial(_prompts, cache="static"),
     "minilm": _minilm,
     "train": _train,
     "train-no-dropout": functools.partial(_train, dropout=0.0),
@@ -257,7 +266,7 @@ _BUILDERS = {
     "bert": _bert,
 }
 NAMES = tuple(_BUILDERS)
-USUAL = tuple(name for name in NAMES if name != "train-no-dropout")
+USUAL = tuple(name for name in NAMES if not name.startswith(("train-no-dropout", "prompts")))
 
 
 def build(

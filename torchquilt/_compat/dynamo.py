@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch._dynamo import convert_frame as convert_frame
     from torch._dynamo import exc as exc
     from torch._dynamo import graph_bytecode_inputs as graph_inputs
+    from torch._dynamo import guards as guards
     from torch._dynamo import maybe_mark_dynamic as maybe_mark_dynamic
     from torch._dynamo import pgo as pgo
     from torch._dynamo import side_effects as side_effects
@@ -136,6 +137,12 @@ def guard_manager(holds: Callable[[dict[str, Any]], bool]) -> Any:
     manager.finalize()
     manager.closure_vars, manager.global_scope = {}, {"G": {}}
     return manager
+
+
+def conditions_unbuilt() -> contextlib.AbstractContextManager[None]:
+    """Meanwhile Dynamo lists its conditions on sizes, but makes no function that checks them."""
+    build = _find("guards").build_guard_function
+    return replaced(_find("guards"), "build_guard_function", lambda _, *rest: build([], *rest))
 
 
 def forget(manager: Any) -> None:

@@ -1,6 +1,7 @@
 """Dynamic sizes: the nodes behind ``SymInt``, and the making of their symbols."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,7 @@ def __getattr__(name: str) -> Any:
 
 @contextlib.contextmanager
 def arithmetic_remembered() -> Iterator[None]:
-    """Work out each sum, product and comparison of dynamic sizes once.
+    """Work out each sum, product, comparison and text of dynamic sizes once.
 
     Every fake tensor computes its extent and its contiguity anew, so nearly all are repeats.
     """
@@ -50,7 +51,9 @@ def arithmetic_remembered() -> Iterator[None]:
 
         return operate
 
+    text = functools.lru_cache(maxsize=None, typed=True)(format)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(kind, "str", lambda node: text(node.expr)))
         for name in _ARITHMETIC:
             stack.enter_context(replaced(kind, name, remembering(getattr(kind, name))))
         yield
@@ -72,7 +75,11 @@ def symbols_shared(shape_env: Any) -> contextlib.AbstractContextManager[None]:
         **options: Any,
     ) -> Any:
         is_free = dynamic_dim is kinds.DYNAMIC and type(val) is int and shape_env.duck_shape
-        if not is_free or (symbol := _like(shape_env, val, source)) is None:
+        if (
+            not is_free
+            or source.is_ephemeral()
+            or (symbol := _like(shape_env, val, source)) is None
+        ):
             return create(val, source, dynamic_dim, constraint_dim, *args, **options)
         with replaced(shape_env, "val_to_var", {val: symbol}):
             return create(val, source, kinds.DUCK, None, *args, **options)
@@ -86,10 +93,8 @@ def _like(shape_env: Any, size: int, source: Any) -> Any:
     def pattern(each: Any) -> Any:
         return _INDEX.sub("[]", each.name), getattr(each, "idx", None)
 
-    # It has the longer name since torch 2.12.
     values = vars(shape_env).get("backed_var_to_val") or vars(shape_env).get("var_to_val", {})
     for symbol, sources in shape_env.var_to_sources.items():
-        if sources and not source.is_ephemeral() and values.get(symbol) == size:
-            if pattern(sources[0]) == pattern(source):
-                return symbol
+        if sources and values.get(symbol) == size and pattern(sources[0]) == pattern(source):
+            return symbol
     return None

@@ -1,6 +1,7 @@
 """Turn the guards that Dynamo collected while tracing into ours."""
 
 import builtins
+import contextlib
 import copy
 import enum
 import functools
@@ -95,7 +96,9 @@ class Extraction:
             context.dynamo_guards = dynamo.GuardsSet()
             context.dynamo_guards.inner.update([*sizes, *foreign])
             context.aotautograd_guards.clear()  # the front checks aliasing on every call
-            manager = traced.build_guards(code).guard_manager
+            # With no foreign guard, only the text of the conditions on sizes is wanted.
+            with contextlib.nullcontext() if foreign else dynamo.conditions_unbuilt():
+                manager = traced.build_guards(code).guard_manager
             guards.sizes = [text for guard in sizes for text in guard.code_list or ()]
             guards.foreign = [f"{g.name or 'the call'} ({g.create_fn_name()})" for g in foreign]
             guards.foreign_check = manager.check if foreign else None

@@ -258,7 +258,7 @@ def test_when_sharing_fails_the_model_is_traced_without_it(monkeypatch):
     def fail(*_):
         raise KeyError("an accident")
 
-    monkeypatch.setattr("torchquilt.front.blocks.inline._differentiate", fail)
+    monkeypatch.setattr("torchquilt.front.blocks.inline.differentiate", fail)
     fast = trained_like_eager(tower(residual))
     assert (fast.stats.traces, fast.stats.fallbacks) == (1, 0)
     assert "with shared blocks the trace failed ('an accident')" in str(fast.explain())

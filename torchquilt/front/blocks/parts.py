@@ -103,7 +103,7 @@ class Part:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a stand-in with the layout of this fake tensor is all that a trace can learn of it."""
+    """Whether the layout of this fake tensor is all that a trace can learn of it."""
     is_dense = type(value) is core.FakeTensor and value.layout is torch.strided
     return is_dense and not (value.is_conj() or value.is_neg() or value.constant is not None)
 

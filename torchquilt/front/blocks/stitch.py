@@ -147,7 +147,7 @@ class _Whole:
             raise Refused("it takes one tensor twice")
         for value in (each for each in returned if isinstance(each, torch.Tensor)):
             if value.requires_grad or (storage_of(value) in memory and id(value) not in own):
-                raise Refused("it returns a view of an input")
+                raise Refused("it returns a view of an input, or a tensor with gradients on")
 
     def _hold(self, node: Node, copy: Node) -> None:
         value = value_of(node)
@@ -238,7 +238,7 @@ def _is_laid_out_as(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Compared without a guard on any size."""
 
     def facts(value: torch.Tensor) -> Any:
-        numbers = (*value.shape, *value.stride())
-        return value.dtype, [n if type(n) is int else n.node.expr for n in numbers]  # type: ignore[attr-defined]
+        numbers: Any = (*value.shape, *value.stride())
+        return value.dtype, [n if type(n) is int else n.node.expr for n in numbers]
 
     return bool(facts(tensor) == facts(other))
