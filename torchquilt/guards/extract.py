@@ -1,6 +1,7 @@
 """Turn the guards that Dynamo collected while tracing into ours."""
 
 import builtins
+import collections
 import contextlib
 import copy
 import enum
@@ -27,6 +28,7 @@ _AMBIENT = {
 _BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"}
 _BY_VALUE = {"EQUALS_MATCH", "CONSTANT_MATCH", "BOOL_MATCH", "NONE_MATCH"}
 _ONE_PER_PATH = {"type", "is", "equals", "tensor", "length", "keys", "members"}
+_ORDER = "tuple(map(list(dict.keys({0})).index, {0}))"
 _PLAIN_KEYS = (str, int, float, bytes, types.NoneType, tuple, torch.dtype, torch.device)
 
 
@@ -40,6 +42,14 @@ def CACHED_RESULT(builder: Any, guard: Any, arguments: str) -> None:
 
 def NO_SUCH_GLOBAL(builder: Any, guard: Any, name: str) -> None:
     """Another, on the global that would hide the builtin ``name``."""
+
+
+def NO_SUCH_ATTRIBUTE(builder: Any, guard: Any, name: str) -> None:
+    """Another, on an attribute whose lookup failed."""
+
+
+def THIS_FUNCTION(builder: Any, guard: Any) -> None:
+    """Another, on which function stands somewhere other than in a class."""
 
 
 class Extraction:
@@ -161,6 +171,11 @@ class Extraction:
             is_module = isinstance(self.values[home := path[:-1]], types.ModuleType)
             yield Guard((*home, "{0}.__dict__") if is_module else home, "lacks", given["name"])
             return
+        if kind == "THIS_FUNCTION":
+            holder = self.values[path[:-1]] if len(path) > 1 else None
+            if not isinstance(holder, type | types.MappingProxyType):
+                yield Guard(path, "is", Identity(self.values[path]))
+            return
         value = self.values[path]
         if kind == "CLOSURE_MATCH" and type(value) is types.FunctionType:
             yield Guard((*path, "{0}.__code__"), "is", Identity(value.__code__))
@@ -182,6 +197,9 @@ class Extraction:
             # Dynamo ignores hooks that are added later. We do not.
             yield Guard(path, "type", Identity(type(value)))
             yield Guard(path, "length", len(value))
+            if type(value) is collections.OrderedDict and len(value) > 1:
+                # Hooks are found by when they were added, and one that is prepended runs first.
+                yield Guard(order := (*path, _ORDER), "equals", self.values[order])
         elif kind in ("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"):
             yield self._keys(path, value)
         elif kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"):
@@ -190,6 +208,12 @@ class Extraction:
             )
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
             yield Guard((*path, "{0}.__dict__"), "lacks", given["attr"])
+        elif kind == "NO_SUCH_ATTRIBUTE":
+            # What a property reads is guarded where it is traced.
+            if not isinstance(getattr(type(value), name := given["name"], None), property):
+                yield Guard(
+                    path, "has attribute" if hasattr(value, name) else "lacks attribute", name
+                )
         elif kind == "HASATTR":
             present = hasattr(value, given["attr"])
             yield Guard(path, "has attribute" if present else "lacks attribute", given["attr"])

@@ -10,7 +10,7 @@ import functools
 import inspect
 import numbers
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 
@@ -29,7 +29,7 @@ _CLASS_STEPS = frozenset(("type({0})", "class_dict({0})", "{0}.__class__"))
 
 
 def identity_guards(
-    guards: Iterable[Guard], values: Values, containers: Collection[type]
+    guards: Collection[Guard], values: Values, containers: Collection[type]
 ) -> tuple[list[Guard], list[Path]]:
     """Further guards, and the paths that must lead to different objects.
 
@@ -40,6 +40,7 @@ def identity_guards(
     def matters(cls: type) -> bool:
         return cls in containers if cls in _CONTAINERS else not issubclass(cls, _VALUES)
 
+    tied = {end for path, kind, other in guards if kind == "same" for end in (path, other)}
     first: dict[int, Path] = {}
     ties: list[Guard] = []
     for path, kind, expected in guards:
@@ -53,8 +54,7 @@ def identity_guards(
             continue
         if matters(cls) and "___" not in path[-1]:
             earlier = first.setdefault(id(values[path]), path)
-            # Dynamo ties the paths of the other kinds of object.
-            if earlier != path and cls is types.FunctionType:
+            if earlier != path and not tied.issuperset((earlier, path)):
                 ties.append(Guard(path, "same", earlier))
     return ties, list(first.values())
 

@@ -18,6 +18,13 @@ import torchquilt as tq
 #: What most blocks hold, what the odd one holds, and an expression of that value `v` and of `h`.
 VALUES = {
     "method": ("torch.Tensor.relu", "torch.Tensor.tanh", "v(h)"),
+    "slot": ("torch.Tensor.__getitem__", "torch.Tensor.add", "h + v(h, 1)"),
+    "tensor's method": ("ones(4).add", "(ones(4) * 2).add", "v(h)"),
+    "number's method": ("(1.0).__add__", "(2.0).__add__", "h * v(1.0)"),
+    "table's method": ("{1: 1.0}.get", "{1: 2.0}.get", "h * v(1)"),
+    "getter": ("operator.itemgetter(0)", "operator.itemgetter(1)", "h + v(h)"),
+    "array": ("ones(4).numpy()", "ones(4).numpy() * 2", "h * float(v[0])"),
+    "pattern": ("re.compile('a')", "re.compile('b')", "h * 2 if v.match('a') else h"),
     "function": ("torch.sin", "torch.cos", "v(h)"),
     "op": ("torch.ops.aten.sin", "torch.ops.aten.cos", "v(h)"),
     "operator": ("operator.add", "operator.mul", "v(h, 3)"),
@@ -237,7 +244,7 @@ BETWEEN = {
 }
 
 SOURCE = """
-import copy, enum, math, operator
+import copy, enum, math, operator, re
 from collections import namedtuple
 from functools import partial
 from types import SimpleNamespace
@@ -450,13 +457,18 @@ def contents(value):
     return value if members is None else {key: contents(each) for key, each in members.items()}
 
 
-def observed(stack, wrap):
-    """All that can be seen of a few calls of `wrap(model)`, and that callable."""
-    source, module = stack.source(), types.ModuleType(f"stack_{id(wrap)}_{abs(hash(stack))}")
+def imported(stack, name):
+    source, module = stack.source(), types.ModuleType(f"stack_{name}_{abs(hash(stack))}")
     file = f"/{module.__name__}.py"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     sys.modules[module.__name__] = module
     exec(compile(source, file, "exec"), vars(module))
+    return module
+
+
+def observed(stack, wrap):
+    """All that can be seen of a few calls of `wrap(model)`, and that callable."""
+    module = imported(stack, id(wrap))
     torch.manual_seed(0)
     model, seen = module.Stack(), []
     run, cache = wrap(model), module.new_cache()

@@ -2,12 +2,17 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Iterator
+from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from torchquilt._compat import dynamo
 from torchquilt.front.tracing.python_state import Objection
+from torchquilt.guards.extract import THIS_FUNCTION
+
+_WRAP = "_wrap"
 
 
 @contextlib.contextmanager
@@ -18,8 +23,9 @@ def identity_noted(types: set[type], object_to: Objection) -> Iterator[None]:
     """
     convert, effects = dynamo.symbolic_convert, dynamo.side_effects.SideEffects
     translator, handlers = convert.InstructionTranslatorBase, convert.compare_op_handlers
+    builder = dynamo.builder.VariableBuilder
     write, call = effects.mutation, translator.call_function
-    guard_alias = dynamo.builder.make_dupe_guard
+    guard_alias, build = dynamo.builder.make_dupe_guard, getattr(builder, _WRAP)
 
     def compared(tx: Any, left: Any, right: Any) -> None:
         if None in (left.source, right.source) or left.source == right.source:
@@ -52,14 +58,35 @@ def identity_noted(types: set[type], object_to: Objection) -> Iterator[None]:
             return functools.partial(dynamo.GuardBuilder.DUPLICATE_INPUT, source_b=earlier)
         return guard
 
+    def wrap(owner: Any, value: Any) -> Any:
+        variable = build(owner, value)
+        if _is_told_by_identity(value, variable):
+            dynamo.install_guard(owner.source.make_guard(THIS_FUNCTION))
+        return variable
+
     noting = {name: functools.partial(compare, name) for name in ("is", "is not")}
     with (
         dynamo.replaced(effects, "mutation", mutation),
         dynamo.replaced(convert, "compare_op_handlers", handlers | noting),
         dynamo.replaced(translator, "call_function", call_function),
         dynamo.replaced(dynamo.builder, "make_dupe_guard", make_dupe_guard),
+        dynamo.replaced(builder, _WRAP, wrap),
     ):
         yield
+
+
+def _is_told_by_identity(value: Any, variable: Any) -> bool:
+    """Dynamo does not guard ``checkpoint``, or a C method such as ``Tensor.relu``.
+
+    Of a closure that it does not trace into, such as ``F.max_pool1d``, it guards only the code.
+    """
+    if type(value) is FunctionType:
+        kinds = dynamo.variables
+        if issubclass(type(variable), kinds.TorchHigherOrderOperatorVariable):
+            return True
+        is_opaque = type(variable) is kinds.TorchInGraphFunctionVariable
+        return is_opaque and bool(value.__code__.co_flags & inspect.CO_NESTED)
+    return type(value) in (MethodDescriptorType, WrapperDescriptorType)
 
 
 def _type_of(variable: Any) -> type:

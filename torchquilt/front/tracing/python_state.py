@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 import torch
 
 from torchquilt._compat import dynamo
-from torchquilt.guards.extract import CACHED_RESULT, NO_SUCH_GLOBAL
+from torchquilt.front.tracing.absences import absences_guarded
+from torchquilt.guards.extract import CACHED_RESULT
 
 #: Told, in a trace, why the present line should run as Python. It may break the graph.
 Objection = Callable[[Any, str], None]
@@ -32,11 +33,9 @@ def break_graph(tx: Any, reason: str) -> NoReturn:
 def python_state_followed(object_to: Objection) -> Iterator[None]:
     """For the length of one trace, under the compile lock."""
     kinds = dynamo.variables
-    cached, mapping = kinds.functions.WrapperUserFunctionVariable, kinds.ConstDictVariable
-    objects, look_up = kinds.user_defined, "getitem_const_raise_exception_if_absent"
+    cached, objects = kinds.functions.WrapperUserFunctionVariable, kinds.user_defined
     loggers = kinds.misc.LoggingLoggerVariable
     effects = dynamo.side_effects.SideEffects
-    frames = dynamo.symbolic_convert.InstructionTranslatorBase
     dynamo.forget_slots_of_classes()
     with (
         dynamo.config.patch(use_numpy_random_stream=True),
@@ -47,8 +46,7 @@ def python_state_followed(object_to: Objection) -> Iterator[None]:
         dynamo.replaced(loggers, "call_method", _logging_once(loggers.call_method)),
         dynamo.replaced(effects, "track_mutable", _keeping_maxlen(effects.track_mutable)),
         dynamo.replaced(objects, "call_random_fn", _taken_back(objects.call_random_fn)),
-        dynamo.replaced(mapping, look_up, _guarding_absence(getattr(mapping, look_up))),
-        dynamo.replaced(frames, "load_builtin", _guarding_builtins(frames.load_builtin)),
+        absences_guarded(),
     ):
         yield
 
@@ -96,35 +94,6 @@ def _keeping_maxlen(track: Callable[..., Any]) -> Callable[..., Any]:
         return track(effects, value, variable, *rest, **named)
 
     return tracked
-
-
-def _guarding_absence(look_up: Callable[..., Any]) -> Callable[..., Any]:
-    """Code that catches a ``KeyError``, as ``os.environ.get`` does, needs the key absent."""
-
-    def guarded(variable: Any, tx: Any, key: Any) -> Any:
-        if key not in variable:
-            variable.install_dict_contains_guard(tx, [key])
-        return look_up(variable, tx, key)
-
-    return guarded
-
-
-def _guarding_builtins(load: Callable[..., Any]) -> Callable[..., Any]:
-    """A global that is defined later, such as a notebook's own ``round``, hides the builtin."""
-    guarded: set[tuple[Any, int, str]] = set()
-
-    def load_builtin(tx: Any, instruction: Any) -> None:
-        name = instruction.argval
-        is_torchs = str(tx.f_globals.get("__name__")).startswith("torch.")
-        if not is_torchs and (key := (tx.output.root_tx, id(tx.f_globals), name)) not in guarded:
-            guarded.add(key)
-            source = dynamo.source.GlobalSource(name)
-            if tx.f_globals is not tx.output.global_scope:
-                source = tx.get_globals_source_and_value(name)[2]
-            dynamo.install_guard(source.make_guard(functools.partial(NO_SUCH_GLOBAL, name=name)))
-        load(tx, instruction)
-
-    return load_builtin
 
 
 def _honouring_caches(trace_through: Callable[..., Any], object_to: Objection) -> Any:

@@ -1,0 +1,85 @@
+"""The trace of one block serves another only if all that it read is the same."""
+
+import types
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchquilt as tq
+from tests.torchquilt.blocks.stacks import HOLDERS, VALUES, Stack, imported
+
+READINGS = [(name, i) for name, (_, _, ways) in HOLDERS.items() for i in range(len(ways))]
+
+
+def check(value, holder, reading, order):
+    model = imported(Stack(value=value, holder=holder, reading=reading), order[0]).Stack()
+
+    def call(block, x):
+        return block(x, model.plain, [], None, None)
+
+    fast, x = tq.compile(call, []), torch.randn(3, 4)
+    for index in order:
+        try:
+            expected = call(model.blocks[index], x)
+        except TypeError:
+            return
+        with warnings.catch_warnings(action="ignore"):
+            found = fast(model.blocks[index], x)
+        assert_close(found, expected, msg=f"{value}, {holder} {reading}, block {index} of {order}")
+
+
+@pytest.mark.parametrize("value", VALUES)
+def test_a_changed_attribute_is_noticed(value):
+    check(value, "attribute", 0, (0, 3))
+
+
+@pytest.mark.parametrize("reading", [0, 1])
+def test_a_missing_field_reaches_the_models_own_handler(reading):
+    check("present", "named tuple", reading, (0, 3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: type("Settings", (), {}),
+        lambda: type("Settings", (), {})(),
+        lambda: types.ModuleType("settings"),
+        lambda: lambda: None,
+        lambda: torch.ones(2),
+        torch.nn.Identity,
+    ],
+    ids=["class", "object", "module", "function", "tensor", "layer"],
+)
+def test_an_attribute_that_comes_and_goes_is_noticed(make):
+    def scaled(x, holder):
+        try:
+            return x * holder.gain
+        except AttributeError:
+            return x + 1
+
+    fast, x, holder = tq.compile(scaled, []), torch.randn(2), make()
+    for _ in range(2):
+        assert_close(fast(x, holder), x + 1)
+        holder.gain = 2.0
+        assert_close(fast(x, holder), x * 2)
+        del holder.gain
+
+
+def test_hooks_that_change_places_run_in_their_new_order():
+    model, x = torch.nn.Linear(2, 2), torch.randn(2)
+    model.register_forward_hook(lambda module, args, out: out + 1)
+    fast = tq.compile(model, [])
+    for prepend in (False, True, False):
+        with model.register_forward_hook(lambda module, args, out: out * 2, prepend=prepend):
+            for _ in range(3):
+                assert_close(fast(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("holder", "reading"), READINGS)
+@pytest.mark.parametrize("order", [(0, 3), (3, 0)])
+def test_every_value_is_guarded_however_it_is_read(holder, reading, order):
+    for value in VALUES:
+        check(value, holder, reading, order)
