@@ -174,7 +174,7 @@ class Extraction:
         if kind == "THIS_FUNCTION":
             holder = self.values[path[:-1]] if len(path) > 1 else None
             if not isinstance(holder, type | types.MappingProxyType):
-                yield Guard(path, "is", Identity(self.values[path]))
+                yield from self._function(path, self.values[path])
             return
         value = self.values[path]
         if kind == "CLOSURE_MATCH" and type(value) is types.FunctionType:
@@ -226,6 +226,28 @@ class Extraction:
             yield from self._tensor(guard, path, value)
         else:
             raise Foreign
+
+    def _function(self, path: Path, value: Any) -> Iterator[Guard]:
+        """Two closures are one function if they have the same code and hold the same things."""
+        if type(value) is not types.FunctionType:
+            yield Guard(path, "is", Identity(value))
+            return
+        held = [
+            ("{0}.__code__",),
+            *(("{0}.__defaults__", f"{{0}}[{i}]") for i in range(len(value.__defaults__ or ()))),
+            *(("{0}.__kwdefaults__", f"{{0}}[{name!r}]") for name in value.__kwdefaults__ or ()),
+            *(
+                ("{0}.__closure__", f"{{0}}[{i}]", "{0}.cell_contents")
+                for i, cell in enumerate(value.__closure__ or ())
+                if cell != types.CellType()
+            ),
+        ]
+        for steps in held:
+            each = self.values[where := (*path, *steps)]
+            if type(each) in (bool, int, float, str, types.NoneType):
+                yield Guard(where, "equals", each)
+            else:
+                yield Guard(where, "is", Identity(each))
 
     def _keys(self, path: Path, value: Any) -> Guard:
         """Always in order: Dynamo forgets that the order of a ``**mapping`` can be seen."""

@@ -60,7 +60,7 @@ def identity_noted(types: set[type], object_to: Objection) -> Iterator[None]:
 
     def wrap(owner: Any, value: Any) -> Any:
         variable = build(owner, value)
-        if _is_told_by_identity(value, variable):
+        if _is_underguarded(value, variable):
             dynamo.install_guard(owner.source.make_guard(THIS_FUNCTION))
         return variable
 
@@ -75,7 +75,7 @@ def identity_noted(types: set[type], object_to: Objection) -> Iterator[None]:
         yield
 
 
-def _is_told_by_identity(value: Any, variable: Any) -> bool:
+def _is_underguarded(value: Any, variable: Any) -> bool:
     """Dynamo does not guard ``checkpoint``, or a C method such as ``Tensor.relu``.
 
     Of a closure that it does not trace into, such as ``F.max_pool1d``, it guards only the code.
