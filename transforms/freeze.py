@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from torchquilt.regions.program import Program
 from torchquilt.runners.cpu import packed
-from torchquilt.transforms.merge_linears import is_fixed, merge_linears
+from torchquilt.transforms.merge_linears import merge_linears
 from torchquilt.transforms.toolkit.derive import derive
-from torchquilt.transforms.toolkit.find import find_nodes
+from torchquilt.transforms.toolkit.layers import find_plain, is_fixed
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.packing import pack_convolutions, pack_linears
 from torchquilt.transforms.toolkit.propagate import value_of
@@ -34,8 +34,8 @@ class Freeze(PatternTransform):
     stage = Stage.REWRITE
 
     def apply(self, program: Program) -> Program:
-        norms = find_nodes(program, "batch_norm")
-        layers = set(find_nodes(program, "conv1d", "conv2d", "conv3d", "linear"))
+        norms = find_plain(program, "batch_norm")
+        layers = set(find_plain(program, "conv1d", "conv2d", "conv3d", "linear"))
         matches = sum(_fold(program, norm, layers) for norm in norms)
         matches += merge_linears(program, only_once=True)
         if packed.has_kernel() and (count := pack_convolutions(program) + pack_linears(program)):

@@ -11,6 +11,7 @@ from torch.fx import Node
 from torchquilt.regions.program import Program
 from torchquilt.transforms.toolkit.derive import derive, is_weight
 from torchquilt.transforms.toolkit.find import find_nodes
+from torchquilt.transforms.toolkit.layers import find_plain, is_fixed
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.purity import is_pure
@@ -35,7 +36,7 @@ class MergeLinears(PatternTransform):
 
 def merge_linears(program: Program, only_once: bool = False) -> int:
     """Merge each group of layers, or only those whose weights can be joined once. Counts them."""
-    layers = set(find_nodes(program, "linear"))
+    layers, plain = set(find_nodes(program, "linear")), set(find_plain(program, "linear"))
     groups: dict[Any, list[Node]] = {}
     barrier = None  # nothing moves past a write or a change of mode
     for node in program.graph_module.graph.nodes:
@@ -43,7 +44,8 @@ def merge_linears(program: Program, only_once: bool = False) -> int:
             groups.setdefault((barrier, *key), []).append(node)
         elif not is_pure(node):
             barrier = node
-    found = [(group, all(map(_joins_once, group))) for group in groups.values() if len(group) > 1]
+    several = (group for group in groups.values() if len(group) > 1)
+    found = [(each, plain.issuperset(each) and all(map(_joins_once, each))) for each in several]
     merged = [(group, once) for group, once in found if once or not only_once]
     for group, once in merged:
         _merge(program, group, once)
@@ -53,17 +55,6 @@ def merge_linears(program: Program, only_once: bool = False) -> int:
 def joined(*weights: torch.Tensor) -> torch.Tensor:
     """The weight, or the bias, of the merged layer. Saved models name this."""
     return torch.cat(weights)
-
-
-def is_fixed(node: Any) -> bool:
-    """Whether ``node`` is a weight that the graph neither writes to nor takes a view of."""
-
-    def only_reads(user: Node) -> bool:
-        result, memory = value_of(user), value_of(node).untyped_storage()
-        is_dense = isinstance(result, torch.Tensor) and result.layout is torch.strided
-        return is_dense and result.untyped_storage() is not memory and is_pure(user)
-
-    return is_weight(node) and all(map(only_reads, node.users))
 
 
 def _held(layer: Node) -> list[Node]:
@@ -101,7 +92,7 @@ def _key(node: Node) -> tuple[Any, ...] | None:
 
 def _merge(program: Program, layers: Sequence[Node], once: bool) -> None:
     graph, first = program.graph_module.graph, value_of(layers[0])
-    sizes = [value_of(layer).shape[-1] for layer in layers]
+    sizes = [value_of(_held(layer)[0]).shape[0] for layer in layers]
     with graph.inserting_before(layers[0]):
         held = [
             derive(program, joined, *each)
@@ -112,8 +103,9 @@ def _merge(program: Program, layers: Sequence[Node], once: bool) -> None:
         source = arguments_of(layers[0])["self"]
         product = graph.call_function(torch.nn.functional.linear, (source, *held))
         parts = graph.call_function(torch.split, (product, sizes, -1))
-    whole = first.new_empty(*first.shape[:-1], sum(sizes), requires_grad=first.requires_grad)
-    product.meta.update(layers[0].meta, example_value=whole)
+    if once:  # Freeze goes on to pack it, before the pipeline has worked out its value.
+        whole = first.new_empty(*first.shape[:-1], sum(sizes), requires_grad=first.requires_grad)
+        product.meta.update(layers[0].meta, example_value=whole)
     for index, layer in enumerate(layers):
         with graph.inserting_before(layer):
             view = graph.call_function(operator.getitem, (parts, index))

@@ -16,6 +16,7 @@ from torchquilt.regions.source import ModuleChoice
 from torchquilt.runners.cpu import packed
 from torchquilt.transforms.toolkit.derive import derive, is_weight
 from torchquilt.transforms.toolkit.find import check_modules, find_nodes
+from torchquilt.transforms.toolkit.layers import find_plain
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.rounding import INT8_INPUTS, to_4_bits, to_8_bits
@@ -66,7 +67,7 @@ class QuantizeWeights(PatternTransform):
 
     def apply(self, program: Program) -> Program:
         ops = "linear", "addmm", "embedding", packed.LINEAR
-        chosen = find_nodes(program, *ops, module=self.modules)
+        chosen = find_plain(program, *ops, module=self.modules)
         lookups = set(find_nodes(program, "embedding")).intersection(chosen)
         layers = list(
             filter(None, (_layer(program, node) for node in chosen if node not in lookups))

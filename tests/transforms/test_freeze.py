@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchquilt as tq
@@ -40,10 +41,11 @@ def resnet():
 def test_a_resnet_is_folded_and_follows_its_weights(device):
     model, x = resnet().to(device), torch.randn(2, 3, 30, 26, device=device)
     fast = tq.compile(model, [tq.Freeze(), tq.ShareRepeats(), tq.CUDAGraphRunner()])
-    layer = model.encoder.stages[0].layers[1].layer[1]
-    for change in (layer.convolution.weight, layer.normalization.running_var) * 2:
-        change.data.mul_(1.5)
-        assert_close(fast(x).to_tuple(), model(x).to_tuple(), check_stride=True, **CLOSE)
+    plain, layer = copy.deepcopy(model), "encoder.stages.0.layers.1.layer.1"
+    for name in ("convolution.weight", "normalization.running_var") * 2:
+        for each in model, plain:
+            each.state_dict()[f"{layer}.{name}"].data.mul_(1.5)
+        assert_close(fast(x).to_tuple(), plain(x).to_tuple(), check_stride=True, **CLOSE)
     assert not count(fast, *NORMS) and (fast.stats.replays, fast.stats.fallbacks) == (3, 0)
     if device.type == "cpu" and packed.has_kernel():
         assert (count(fast, packed.CONV2D), count(fast, "relu", "add", "convolution")) == (11, 0)
@@ -198,6 +200,40 @@ def test_training_and_written_weights_are_left_alone():
         with torch.set_grad_enabled(grad), pytest.warns(tq.QuiltWarning, match="model.eval"):
             assert_close(fast(x), plain(x))
         assert_close(model.state_dict(), plain.state_dict())
+
+
+def with_a_tangent(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model.conv(forward_ad.make_dual(x, x * 2))).tangent
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: (model.q(x).transpose_(0, 3), model.k(x)),
+        lambda model, x: model.conv(x).relu_().transpose_(1, 3),
+        lambda model, x: torch.vmap(lambda t: model.conv(t))(x[None]),
+        lambda model, x: torch.func.grad(lambda t: (model.q(t) * model.k(t)).sum())(x),
+        with_a_tangent,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*never matched")
+def test_values_that_are_reshaped_or_transformed_are_left_alone(call):
+    layers = {"conv": nn.Conv2d(16, 16, 1), "q": nn.Linear(16, 16), "k": nn.Linear(16, 16)}
+    model, x = nn.ModuleDict(layers), torch.randn(2, 16, 16, 16)
+    for each in tq.Freeze(), tq.MergeLinears():
+        got = tq.compile(lambda x: call(model, x), [each], fullgraph=True)(x)
+        assert_close(got, call(model, x), check_stride=True)
+
+
+@torch.no_grad()
+def test_a_write_to_another_view_of_a_weight_is_refused():
+    layer, flat = nn.Conv1d(2, 2, 1), torch.ones(4)
+    model = nn.Sequential(layer, nn.BatchNorm1d(2)).eval()
+    model[1].running_mean, model[1].running_var = flat[:2], flat[2:]
+    with pytest.raises(tq.TransformError, match="writes to it or to its weight"):
+        tq.compile(lambda x: (flat.mul_(2), model(x))[1], [tq.Freeze()])(torch.randn(1, 2, 3))
 
 
 @torch.no_grad()

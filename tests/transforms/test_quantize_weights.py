@@ -157,3 +157,19 @@ def test_what_it_cannot_take_is_said():
             tq.QuantizeWeights(**options)
     with pytest.raises(tq.QuiltError, match="module classes"):
         tq.QuantizeWeights(4)
+
+
+@torch.no_grad()
+def test_a_model_that_torchao_quantised_is_saved_and_loaded(tmp_path):
+    ao = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)).eval()
+    ao.quantize_(model, ao.Int8WeightOnlyConfig())
+    fast, x = tq.compile(model, [tq.CUDAGraphRunner()]), torch.randn(4, 32)
+    assert_close(fast(x), model(x))
+    with pytest.warns(tq.QuiltWarning, match="traced again.*subclass"):
+        fast.save(tmp_path / "ao.quilt")
+    with pytest.warns(tq.QuiltWarning, match="subclass"):
+        loaded = tq.load(tmp_path / "ao.quilt")
+    for _ in range(3):
+        assert_close(loaded(x), model(x))
+    assert loaded.stats.replays == 2 and type(loaded.original[0].weight) is type(model[0].weight)

@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from torchquilt.regions.program import Program
 from torchquilt.runners.cpu import packed
-from torchquilt.transforms.merge_linears import is_fixed
 from torchquilt.transforms.toolkit.derive import derive
 from torchquilt.transforms.toolkit.find import find_nodes
+from torchquilt.transforms.toolkit.layers import find_plain, is_fixed
 from torchquilt.transforms.toolkit.propagate import value_of
 from torchquilt.transforms.toolkit.purity import is_pure
 from torchquilt.transforms.toolkit.spelling import arguments_of
@@ -33,7 +33,7 @@ class _Chain(NamedTuple):
 
 def pack_linears(program: Program) -> int:
     """Pack the layers that are given many rows, except a head that is tied to an embedding."""
-    layers, count = find_nodes(program, "linear"), 0
+    layers, count = find_plain(program, "linear"), 0
     lookups = find_nodes(program, "embedding")
     tied = {each for lookup in lookups for each in lookup.all_input_nodes}
     for layer in list(filter(_can_pack, layers)):
@@ -49,11 +49,11 @@ def pack_linears(program: Program) -> int:
 
 def pack_convolutions(program: Program) -> int:
     """Pack the ungrouped ones. An image keeps its channels last from one of them to the next."""
-    adds, relus = (set(find_nodes(program, op, f"{op}_")) for op in ("add", "relu"))
+    adds, relus = (set(find_plain(program, op, f"{op}_")) for op in ("add", "relu"))
     writers = {node for node in program.graph_module.graph.nodes if not is_pure(node)}
     turned: set[Node] = set()
     restored: dict[Node, Node] = {}
-    for layer in list(filter(_can_pack, find_nodes(program, "conv2d"))):
+    for layer in list(filter(_can_pack, find_plain(program, "conv2d"))):
         given = arguments_of(layer)
         if given["groups"] != 1 or value_of(layer).ndim != 4 or not (steps := _steps(given)):
             continue
@@ -75,7 +75,7 @@ def pack_convolutions(program: Program) -> int:
         _replace(chain.nodes, back)
         restored[back] = new
     count = len(restored)
-    for pool in find_nodes(program, "max_pool2d", "avg_pool2d"):
+    for pool in find_plain(program, "max_pool2d", "avg_pool2d"):
         source: Any = next(iter(pool.args), None)
         result = value_of(pool)
         if source in restored and isinstance(result, torch.Tensor) and _layout(result):

@@ -19,7 +19,7 @@ from torchquilt.regions.port import NAME, ORIGIN, Origin
 from torchquilt.regions.program import Program
 from torchquilt.transforms.toolkit.derive import ASKED, Asked, stand_in
 from torchquilt.transforms.toolkit.derived.derivation import Derived, as_tuple, without_autocast
-from torchquilt.transforms.toolkit.derived.store import Store, has_values
+from torchquilt.transforms.toolkit.derived.store import Store, has_values, is_dense
 from torchquilt.transforms.toolkit.derived.supply import Owned
 from torchquilt.transforms.toolkit.inline import OneCall
 from torchquilt.transforms.toolkit.propagate import faking, kind_text, value_of
@@ -85,8 +85,11 @@ def check_unwritten(owned: Owned, traced: Program, written: Collection[int] | No
     inputs = traced.placeholders
     if written is None:
         written = {i for i, node in enumerate(inputs) if getattr(value_of(node), "_version", 0)}
+    changed = [value_of(inputs[i]) for i in written if i < len(inputs)] if owned.derived else []
+    memories = {value.untyped_storage() for value in changed if is_dense(value)}
     for position, (derivation, _) in enumerate(owned.derived, len(inputs) + len(owned.tensors)):
-        if any(each in written for each in (position, *derivation.positions)):
+        weights = (value_of(inputs[each]) for each in derivation.positions)
+        if position in written or any(each.untyped_storage() in memories for each in weights):
             raise derivation.error(
                 f"but {traced.name} writes to it or to its weight, so it would be out of date "
                 "within a call. Compute it with ordinary nodes."
