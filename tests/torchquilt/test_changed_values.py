@@ -67,6 +67,25 @@ def test_an_attribute_that_comes_and_goes_is_noticed(make):
         del holder.gain
 
 
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda t: t.is_leaf,
+        lambda t: t.grad_fn is None,
+        lambda t: t._base is None,
+        lambda t: t._version,
+    ],
+    ids=["leaf", "grad_fn", "view", "version"],
+)
+def test_a_question_about_a_tensors_history_is_asked_of_each_tensor(ask):
+    def scaled(t):
+        return t * (2 + ask(t))
+
+    fast, leaf = tq.compile(scaled, []), torch.ones(2, requires_grad=True)
+    for t in (leaf, leaf * 2, leaf.repeat(2)[:2], (leaf * 2).add_(1), leaf):
+        assert_close(fast(t), scaled(t))
+
+
 def test_hooks_that_change_places_run_in_their_new_order():
     model, x = torch.nn.Linear(2, 2), torch.randn(2)
     model.register_forward_hook(lambda module, args, out: out + 1)

@@ -48,6 +48,10 @@ def NO_SUCH_ATTRIBUTE(builder: Any, guard: Any, name: str) -> None:
     """Another, on an attribute whose lookup failed."""
 
 
+def TENSOR_HISTORY(builder: Any, guard: Any, name: str) -> None:
+    """Another, on whether a tensor is a leaf, or a view."""
+
+
 def THIS_FUNCTION(builder: Any, guard: Any) -> None:
     """Another, on which function stands somewhere other than in a class."""
 
@@ -214,6 +218,10 @@ class Extraction:
                 yield Guard(
                     path, "has attribute" if hasattr(value, name) else "lacks attribute", name
                 )
+        elif kind == "TENSOR_HISTORY":
+            answer = self.values[path := (*path, f"{{0}}.{given['name']}")]
+            is_plain = answer is None or type(answer) is bool
+            yield Guard(path, "equals", answer) if is_plain else Guard(path, "not None", None)
         elif kind == "HASATTR":
             present = hasattr(value, given["attr"])
             yield Guard(path, "has attribute" if present else "lacks attribute", given["attr"])

@@ -1,6 +1,7 @@
 """Leave to Python what Dynamo would trace with another meaning, such as ``x.data = y``."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 
 from torchquilt._compat import dynamo
 from torchquilt.front.tracing.python_state import Objection
+from torchquilt.guards.extract import TENSOR_HISTORY
 
 _AT_RETURN = "replace_tos_if_return_is_generator"
+#: Dynamo answers these for a tensor that it was given, with no guard.
+_HISTORY = ("is_leaf", "grad_fn", "_base")
 
 
 @contextlib.contextmanager
@@ -20,6 +24,8 @@ def meanings_kept(object_to: Objection) -> Iterator[None]:
     rebuild, at_return = generator.reconstruct, getattr(frame, _AT_RETURN)
     any_frame = dynamo.symbolic_convert.InstructionTranslatorBase
     add, call = dynamo.OutputGraph.create_proxy, any_frame.call_function
+    tensor = dynamo.variables.TensorVariable
+    look_up = tensor.var_getattr
 
     def stay_lazy(tx: Any, run_to_end: Callable[[], None]) -> None:
         """Dynamo computes at once all that a generator which outlives the graph has to yield."""
@@ -44,7 +50,16 @@ def meanings_kept(object_to: Objection) -> Iterator[None]:
             object_to(tx, "a reentrant checkpoint has no argument that needs a gradient")
         call(tx, function, args, kwargs)
 
+    def var_getattr(variable: Any, tx: Any, name: str) -> Any:
+        if name == "_version":
+            object_to(tx, "it reads how often a tensor was changed in place")
+        if name in _HISTORY and variable.source is not None:
+            kind = functools.partial(TENSOR_HISTORY, name=name)
+            dynamo.install_guard(variable.source.make_guard(kind))
+        return look_up(variable, tx, name)
+
     with (
+        dynamo.replaced(tensor, "var_getattr", var_getattr),
         dynamo.replaced(any_frame, "call_function", call_function),
         dynamo.replaced(
             generator, "reconstruct", lambda v, code: stay_lazy(code.tx, lambda: rebuild(v, code))
