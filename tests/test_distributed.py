@@ -32,6 +32,35 @@ assert seen[0] < seen[-1], f"no bucket was reduced before the last replay of the
 dist.destroy_process_group()
 """
 
+WHOLE_STEP = """
+import sys, torch, torch.distributed as dist, torchquilt as tq
+sys.path.insert(0, sys.argv[1])
+from distributed import Block, DTensor, ddp, fsdp
+
+def step(model, optimizer, x):
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+def trained(spread, step):
+    torch.manual_seed(0)
+    model = spread(torch.nn.Sequential(Block(), Block()), dist.init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    torch.manual_seed(dist.get_rank())
+    losses = [step(model, optimizer, torch.randn(8, 64)) for _ in range(20)]
+    return losses, [w.full_tensor() if isinstance(w, DTensor) else w for w in model.parameters()]
+
+dist.init_process_group("gloo")
+for spread in ddp, fsdp:
+    fast = tq.compile(step, ["CUDAGraphRunner"])
+    torch.testing.assert_close(trained(spread, fast), trained(spread, step))
+    replayed = {name for name, r in fast.regions.items() if getattr(r.callable, "replays", 0)}
+    assert {"fwd", "bwd"} <= {name.split(".")[1] for name in replayed}, replayed
+dist.destroy_process_group()
+"""
+
 
 def torchrun(*arguments, **environment):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -68,4 +97,10 @@ def test_each_rank_dumps_into_a_folder_of_its_own(run):
 
 def test_ddp_reduces_gradients_while_the_backward_still_runs(tmp_path):
     (script := tmp_path / "overlap.py").write_text(OVERLAP)
+    torchrun(script, ROOT / "examples")
+
+
+@pytest.mark.slow
+def test_a_whole_step_on_two_ranks_leaves_eagers_weights(tmp_path):
+    (script := tmp_path / "step.py").write_text(WHOLE_STEP)
     torchrun(script, ROOT / "examples")

@@ -1,6 +1,7 @@
 """GPT-2 under the Trainer, on padded batches of varying length: eager's losses, and replays."""
 
 import copy
+import itertools
 
 import peft
 import pytest
@@ -84,15 +85,17 @@ def assert_fine_tunes(model, passes, max_bytes, *settings):
     assert fast.stats.traces == 1
 
 
-def case(*values, is_quick=False):
-    return pytest.param(*values, marks=() if is_quick else pytest.mark.slow)
+def cases():
+    """Only the hardest is quick."""
+    for name, lora, checkpointing in itertools.product(["cpu", "cuda"], *[[False, True]] * 2):
+        marks = [pytest.mark.cuda] * (name == "cuda")
+        marks += [] if name == "cpu" and lora and checkpointing else [pytest.mark.slow]
+        yield pytest.param(name, lora, checkpointing, marks=marks)
 
 
-@pytest.mark.parametrize(
-    ("lora", "checkpointing"),
-    [case(False, False), case(False, True), case(True, False), case(True, True, is_quick=True)],
-)
-def test_nine_in_ten_steps_replay_with_eagers_losses(lora, checkpointing, device, tmp_path):
+@pytest.mark.parametrize(("kind", "lora", "checkpointing"), list(cases()))
+def test_nine_in_ten_steps_replay_with_eagers_losses(kind, lora, checkpointing, tmp_path):
+    device = torch.device(kind)
     # A GPU's attention kernel draws its own dropout, by the padded length.
     model, _ = gpt2(3, attn_implementation="eager" if device.type == "cuda" else "sdpa")
     model = with_lora(model) if lora else model

@@ -43,8 +43,8 @@ class Buckets(Transform):
         inputs: an argument's name, several names, or a mapping of names to their dimensions.
         dim: the dimension to pad.
         sizes: the sizes to pad up to. Anything larger runs unpadded. ``"auto"`` chooses four in
-            each doubling, up to the largest seen, and tries the first padded call in eager: if
-            padding changes its results, nothing is padded.
+            each doubling, up to the largest seen, and tries a few padded calls in eager: if
+            padding changes their results, nothing more is padded.
         value: what to pad with, or a mapping of names to that. Zero where not given.
         same_dropout: whether dropout gets the masks that eager draws at the unpadded size. By
             default it does with ``"auto"``. Other random numbers than eager's cause one warning,

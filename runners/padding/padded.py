@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ class Padding(NamedTuple):
 
     #: The unpadded value of each padded symbol.
     real: Mapping[str, int]
+    #: The most that any of them grows, as a share of its value.
+    share: float
     numbers: Mapping[int, int]
     inputs: Sequence[tuple[int, Sequence[int], Sequence[int], float]]
     outputs: Sequence[tuple[int, Any, list[int] | None]]
@@ -61,14 +64,16 @@ class Padded:
         self._symbols = plan.get("symbols", {})
         self._refusal = plan["refusal"]
         self._largest = dict.fromkeys(() if sizes else plan.get("padded", ()), 0)
-        self._checks, self._is_unproved = checks, not sizes
+        self._checks = checks
+        #: A larger share of padding than this is tried first: a small one may hide in rounding.
+        self._trusted = math.inf if sizes else 0.0
         self._other_draws = plan.get("other_draws") if warns_of_draws else None
         self._padding = functools.lru_cache(maxsize=4096)(self._work_out)
 
     def __call__(self, *args: Any) -> Any:
         places = self._symbols.values()
         padding = self._padding(*(args[i] if d is None else args[i].shape[d] for i, d in places))
-        if isinstance(padding, Padding) and (self._checks or self._is_unproved):
+        if isinstance(padding, Padding) and (self._checks or padding.share > self._trusted):
             padding = self._proved(padding, args)
         if isinstance(padding, str):
             self._traced.scope.fall_back(self._traced.name, f"Buckets did not pad it: {padding}")
@@ -91,7 +96,7 @@ class Padded:
                 raise QuiltError(f"Padding changes what {name} computes: {found}. {advice}.")
             self._refusal = f"padding changes what it computes: {found}. {advice}"
             self._padding.cache_clear()
-        self._is_unproved = False
+        self._trusted = max(self._trusted, 2 * padding.share)
         return self._refusal or padding
 
     def _warn_of_draws(self) -> None:
@@ -123,6 +128,7 @@ class Padded:
             return "an input's strides leave no room for padding; make it contiguous"
         return Padding(
             {symbol: real[symbol] for symbol in plan["padded"]},
+            max(grown[symbol] / real[symbol] for symbol in plan["padded"]) - 1,
             {int(i): _evaluate(text, grown) for i, text in plan["numbers"].items()},
             inputs,
             [(i, _evaluate(shape, real), order) for i, shape, order in plan["results"]],

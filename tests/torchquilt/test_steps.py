@@ -258,6 +258,26 @@ def test_resuming_and_eager_steps_need_no_new_trace(device):
     assert fast.stats.traces == 1
 
 
+@pytest.mark.parametrize("name", ["momentum", "fused"])
+def test_a_run_resumed_from_a_file_goes_on_as_one_never_stopped(name):
+    fast, eager = twins(clearing_last, OPTIMIZERS[name])
+    stopped, file = Run(fast.step, OPTIMIZERS[name]), io.BytesIO()
+    assert_in_step([stopped, eager], range(10))
+    torch.save([stopped.model.state_dict(), stopped.optimizer.state_dict()], file)
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    for part, state in zip([fast.model, fast.optimizer], saved, strict=True):
+        part.load_state_dict(state)
+
+    def places():
+        kept = [value for each in fast.optimizer.state.values() for value in each.values()]
+        return [each.data_ptr() for each in (*fast.model.parameters(), *kept)]
+
+    before, replays = places(), fast.step.stats.replays
+    assert_in_step([fast, eager], range(10, 210))
+    assert fast.step.stats.replays - replays >= 199
+    assert places() == before
+
+
 def on_the_accumulator(run):
     run.node = torch.autograd.graph.get_gradient_edge(run.model.head.bias).node
     run.node.register_prehook(lambda gradients: (gradients[0] * 2,))
@@ -368,6 +388,7 @@ def test_a_grad_scaler_skips_the_steps_that_eager_skips(device):
     assert_in_step(runs, range(200 if device.type == "cpu" else 8), tolerance=2e-3)
     assert runs[0].scaler.get_scale() == runs[1].scaler.get_scale() < 2.0**20
     assert runs[0].step.stats.replays
+    assert breaks(runs[0])
 
 
 def test_a_backward_reaches_leaves_and_histories_outside_the_graph():
@@ -457,6 +478,31 @@ def test_a_step_is_one_launch_with_no_wait(step):
     assert (work["graph_launches"], work["syncs"]) == (1, 0)
     assert work["kernels"] <= 3  # the batch, and the seed and offset of dropout
     assert work["copied_bytes"] <= x.nbytes + 8
+
+
+@pytest.mark.slow
+@pytest.mark.simulated
+def test_a_transformers_step_under_a_schedule_copies_only_its_batch_and_loss():
+    def step(run, tokens):
+        loss = run.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        return loss
+
+    run, _ = twins(step, device="cuda", model=lambda: models.gpt2(1)[0], transforms=None)
+    schedule = lr_scheduler.CosineAnnealingLR(run.optimizer, 10)
+    for _ in range(5):
+        tokens = torch.randint(128, (2, 8), device="cuda")
+        before = simulated_gpu.counts()
+        with simulated_gpu.without_values():
+            run.step(run, tokens)
+        schedule.step()
+    work = {name: count - before[name] for name, count in simulated_gpu.counts().items()}
+    assert (work["graph_launches"], work["syncs"]) == (1, 0)
+    assert work["copied_bytes"] <= tokens.nbytes + 4
+    assert (run.step.stats.traces, run.step.stats.captures) == (1, 1)
 
 
 @pytest.mark.parametrize("kind", ["DDP", "FSDP2"])

@@ -137,6 +137,15 @@ def test_padding_is_tried_on_the_callers_batch(name):
         checked.fast(torch.randn(5, 4))
 
 
+@torch.no_grad()
+def test_a_little_padding_that_hides_in_rounding_proves_nothing_of_more():
+    fast = tq.compile(lambda x: x * (1 + 2e-5 * len(x)), [tq.Buckets("x", sizes="auto")])
+    for rows in (64, 63):
+        fast(torch.ones(rows))
+    with pytest.warns(tq.QuiltWarning, match="padding changes"):
+        assert_close(fast(torch.ones(9)), torch.ones(9) + 18e-5)
+
+
 def test_checking_mode_tries_the_gradients_and_every_batch():
     weight = torch.ones(4, requires_grad=True)
     passes = [tq.Buckets("x", sizes=[8]), tq.CUDAGraphRunner(check=True)]
@@ -184,6 +193,13 @@ def test_dropout_gets_the_masks_of_the_unpadded_size(device, before):
         assert_close(*found)
         twins.assert_same_gradients()
     assert (twins.stats.replays, twins.stats.fallbacks) == (6, 0)
+
+
+def test_a_second_forward_with_other_masks_is_refused():
+    fast = tq.compile(Dropping(), [tq.Buckets("x", 1, [8], same_dropout=True)])
+    x = torch.randn(3, 5, 64, requires_grad=True)
+    with pytest.raises(tq.QuiltError, match="same_dropout=False"):
+        torch.autograd.grad(fast(x).sum(), x, create_graph=True)
 
 
 def test_a_saved_model_keeps_those_masks():
