@@ -39,14 +39,17 @@ def _step(workload: workloads.Workload, name: str) -> Callable[[], Any]:
 def main() -> None:
     """Print the time of a step for each, and how many times faster the whole step is."""
     parser = argparse.ArgumentParser(description=__doc__)
+    peers = ["torchquilt, model", "torch.compile", "eager"]
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--depth", type=int, help="the number of layers")
     parser.add_argument("--seconds", type=float, default=5.0, help="to time each for")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     given = parser.parse_args()
+    torch.set_num_threads(given.threads)
     workload = workloads.build("train", given.device, depth=given.depth)
-    names = OURS, "torchquilt, model", "torch.compile", "eager"
-    steps = {name: _step(workload, name) for name in names}
+    steps = {name: _step(workload, name) for name in (OURS, *given.peers)}
     for step in steps.values():
         for _ in range(5):
             step()

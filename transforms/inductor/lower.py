@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchquilt._compat import inductor
 from torchquilt.regions.effects import draws, is_random, memory_of
 from torchquilt.regions.region import Region
+from torchquilt.transforms.inductor.losses import with_fused_losses
 from torchquilt.transforms.inductor.shortcuts import shortcuts
 from torchquilt.transforms.inductor.tracing import alone, settings_for
 from torchquilt.transforms.inductor.writes import KEPT_COPY, has_foreach, with_reads_copied
@@ -67,7 +68,7 @@ def lower(region: Region, options: Mapping[str, Any]) -> tuple[str, dict[str, to
 
 
 def _decomposed(region: Region, mode: Any, inputs: Sequence[Any], exact: bool) -> GraphModule:
-    table = dict(inductor.decompositions())
+    table = with_fused_losses(inductor.decompositions())
     if exact:
         for node in filter(draws, region.nodes):
             table.pop(node.target, None)
