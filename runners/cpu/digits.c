@@ -62,7 +62,7 @@ OUTLINE float to_digits(const float *row, Int blocks, Digits *to) {
 /* One row's dot products with column j of each of b's STREAMS parts. */
 INLINE void digit_tile(const Band *p, const Digits *row, float unit, float *to, Int j,
                        const int alone) {
-    const Int apart = APART(p->n), blocks = p->k / 64;
+    const Int apart = p->apart, blocks = p->k / 64;
     const char *b[STREAMS];
     Mask sum[STREAMS][DIGITS];
     UNROLL for (int c = 0; c < STREAMS; c++) {
@@ -91,7 +91,7 @@ static int digit_dots(const Band *p) {
     int held = rows != 0;
     for (Int i = 0; held && i < p->m; i++)
         held = 0 != (units[i] = to_digits(p->a + i * p->a_row, blocks, rows + i * (blocks + 1)));
-    for (Int j = 0; held && j < APART(p->n); j++)
+    for (Int j = 0; held && j < p->apart; j++)
         if (p->m == 1)
             digit_tile(p, rows, units[0], p->sums, j, 1);
         else

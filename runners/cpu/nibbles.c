@@ -146,6 +146,9 @@ static const char *nibble_items(const void *given, Int first, Int last) {
             units[r] = to_digits(a + r * a_row, t.k / 64, DIGITS_OF(r));
 #endif
         for (Int j = first * NIBBLES; j < last * NIBBLES; j += NIBBLES) {
+            /* The next block's pages are looked up together. */
+            for (Int at = 0; at < t.k * TWO; at += 4096)
+                __builtin_prefetch((const char *)t.b + (j + NIBBLES) * t.k / 2 + at, 0, 2);
             if (p.m > FEW) nibble_rows(task, p, j);
             for (Int r = 0; r < p.m; r++) {
                 if (p.m <= FEW && !units[r]) nibble_row(task, a + r * a_row, j, sums + r * NIBBLES);

@@ -6,7 +6,7 @@
 
 #define STREAMS 8
 /* How far ahead of use weights are fetched into the second cache and into the first, in bytes. */
-#define FAR 1536
+#define FAR 2048
 #define NEAR 384
 /* Rows of a that are widened at a time, and that then stay in the second cache. */
 #define BAND 48
@@ -17,6 +17,7 @@ typedef struct {
     const char *b;
     Int m, n, k, a_row, sums_row, type;
     Int stride; /* of b, in bytes, along the dimension that is not adjacent */
+    Int apart;  /* for dot products: the columns of each stream */
 } Band;
 
 /* The second fetch pays where many instructions wait on each line, and they wait but once. */
@@ -45,14 +46,19 @@ OUTLINE void part_pairs(float *row, Int n, int back) {
 /* The weights that a dot product takes at a time: a cache line, but at most four vectors. */
 #define RUN(type) MIN(64 / BYTES(type), 4 * LANES)
 
-/* The columns of each stream. An odd number tends to keep them out of each other's cache sets. */
-#define APART(n) (CEIL(n, STREAMS) | 1)
+/* The columns of each stream, with up to an eighth to spare. Streams that lie whole pages apart come
+   to new pages together, so the processor looks those up at once, and not one after another. */
+static Int columns_apart(Int n, Int stride) {
+    const Int least = CEIL(n, STREAMS), unit = 4096 >> __builtin_ctzll(stride | 4096);
+    const Int whole = CEIL(least, unit) * unit;
+    return 8 * whole <= 9 * least ? whole : least;
+}
 
 /* rows by `columns` dot products over the whole runs, with column j of each of b's STREAMS parts
    from `part` on. Any column past b's end repeats the last. */
 INLINE void stream_dot_tile(const Band *p, const int rows, const int columns, Int i, Int j,
                             int part, const int type) {
-    const Int apart = APART(p->n), a_row = p->a_row;
+    const Int apart = p->apart, a_row = p->a_row;
     const int run = RUN(type), vectors = run / LANES;
     const char *b[STREAMS];
     UNROLL for (int c = 0; c < columns; c++)
@@ -77,7 +83,7 @@ INLINE void stream_dot_tile(const Band *p, const int rows, const int columns, In
 
 /* For a b that runs along k, as a linear layer's weight does. */
 INLINE void stream_dots(const Band *p, const int type) {
-    for (Int j = 0; j < APART(p->n); j++) {
+    for (Int j = 0; j < p->apart; j++) {
         Int tiled = p->m - p->m % DOT_ROWS;
         for (int part = 0; part < STREAMS; part += 4)
             for (Int i = 0; i < tiled; i += DOT_ROWS)
@@ -186,7 +192,8 @@ static const char *stream_items(const void *given, Int first, Int last) {
     /* Outer products of many rows go over few columns at a time, to keep their sums in the cache. */
     const Int width = MIN(last - first, along_k ? 8192 / PANEL : CEIL(6144 / PANEL, rows)) * PANEL;
     /* An odd number of vectors keeps the rows out of each other's sets in the cache. */
-    Band p = {.k = t->k, .a_row = (CEIL(t->k, LANES) | 1) * LANES, .sums_row = width + 16};
+    Band p = {.k = t->k, .a_row = (CEIL(t->k, LANES) | 1) * LANES};
+    p.sums_row = (CEIL(width + (along_k ? width / 8 + 2 * STREAMS : 0), 16) | 1) * 16;
     if (!(p.a = new_floats(rows * (p.a_row + p.sums_row)))) return NO_ROOM;
     p.sums = p.a + rows * p.a_row, p.type = t->b_type;
     p.stride = (along_k ? t->b_col : t->b_row) * BYTES(p.type);
@@ -199,6 +206,7 @@ static const char *stream_items(const void *given, Int first, Int last) {
         }
         for (Int j = first * PANEL; j < end; j += width) {
             p.n = MIN(width, end - j), p.b = ELEMENT(t->b, j * t->b_col, p.type);
+            p.apart = columns_apart(p.n, p.stride);
             task->multiply(&p, along_k);
             for (Int r = 0; r < p.m; r++) finish_row(t, p.sums + r * p.sums_row, i + r, j, p.n);
         }
