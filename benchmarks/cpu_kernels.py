@@ -1,7 +1,7 @@
 """The native library's kernels against torch's, and against oneDNN with and without packed weights.
 
 Run ``python -m benchmarks.cpu_kernels``. Each product cycles through as many weights as a model of
-its kind has, so that they come from the same level of memory.
+its kind has, so that they come from the same level of memory. Ours is whichever kernel is chosen.
 """
 
 import argparse
@@ -25,9 +25,9 @@ PRODUCTS = [
 ]
 #: The same, with a dtype: a layer of GPT-2, whose weights come from memory.
 STREAMED = [
-    (rows, 768, 3072, 36, dtype)
+    (rows, 768, 3072, 36 if rows < 128 else 12, dtype)
     for dtype in (torch.float32, torch.bfloat16, torch.float16)
-    for rows in (1, 16, 128)
+    for rows in (1, 20, 128)
 ]
 #: Heads, queries, keys and width.
 ATTENTION = [(4, 8, 8, 32), (12, 128, 128, 64), (8, 1, 2048, 128), (4, 2048, 2048, 64)]

@@ -119,7 +119,9 @@ INLINE void add_outers(float *sums, Int sums_row, uint32_t factors[][HELD], cons
 INLINE void stream_outers(const Band *p, const Int m, const int type, const int paired) {
     const Int n = p->n - p->n % TWO, apart = p->k / (HELD << paired) << paired;
     const Int stride = p->stride, between = apart * stride, sums_row = p->sums_row;
-    const Int far = (stride << paired) * CEIL(FAR, p->n * BYTES(type) << paired);
+    /* Where b's rows are not adjacent, what comes next lies some whole rows on. */
+    const Int row = p->n * BYTES(type) << paired;
+    const Int far = !paired && stride == row ? FAR : (stride << paired) * CEIL(FAR, row);
     float *const all = p->sums;
     for (Int k = 0; k < apart; k += 1 + paired) {
         uint32_t factors[BAND][HELD];

@@ -163,6 +163,15 @@ def test_every_rival_that_is_offered_gives_the_right_result(monkeypatch):
     assert {"matmul", "stream", "broadcast"} <= seen
 
 
+@pytest.mark.parametrize("name", ["stream", "digits"])
+def test_streams_that_are_moved_pages_apart_cover_every_column(force, name):
+    force(name)
+    for n, k in itertools.product([57, 121, 230, 912, 1105], [64, 256, 768]):
+        a, weight = torch.randn(5, k), torch.randint(-128, 128, (n, k), dtype=torch.int8)
+        [got] = replayed(Operators()._weight_int8pack_mm, a, weight, torch.full((n,), 2**-7))
+        assert_rounded_once(got, a.double() @ weight.double().T / 128, k)
+
+
 def test_mixed_dtypes_get_torchs_error():
     a = torch.randn(4, 4)
     for b in (a.bfloat16(), a.to(torch.int8)):
