@@ -235,3 +235,18 @@ def test_a_driver_takes_over_a_device_only_when_registered_by_hand(install):
     tq.register_plugin(type("Two", (), hooks))
     with pytest.raises(tq.QuiltError, match="One and Two each register a driver for 'cpu'"):
         capture()
+
+
+@pytest.mark.parametrize(("answer", "traces"), [(lambda x: [(x, 0)], 1), (lambda x: None, 2)])
+def test_sizes_that_a_plugin_names_are_dynamic_from_the_first_call(answer, traces):
+    class Sizes:
+        @tq.hookimpl
+        def dynamic_sizes(self, arguments):
+            return answer(arguments["x"])
+
+    tq.register_plugin(Sizes())
+    fast = tq.compile(model, [])
+    for x in map(torch.randn, (3, 4, 5)):
+        torch.testing.assert_close(fast(x), model(x))
+        assert not vars(x)
+    assert fast.stats.traces == traces
