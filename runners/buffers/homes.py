@@ -52,7 +52,8 @@ class Homes:
         results = list(results)
         alone = {i for group in by_storage(results, given) if len(group) == 1 for i in group}
         room -= sum(home.block.nbytes() for home in self._homes)
-        movable = [i for i in positions if i in alone and _fills_storage(results[i])]
+        here = (i for i in positions if i in alone and results[i].device == self._pool.device)
+        movable = [i for i in here if _fills_storage(results[i])]
         for i, home in zip(movable, self._free(_CACHES * count), strict=False):
             missing = results[i].nbytes - home.block.nbytes()
             if missing > max(room, 0):

@@ -87,7 +87,9 @@ def _new_cache(program: Program) -> set[Node]:
     chains = ((node, _chain(node)) for node in results)
     filled = {node for node, chain in chains if chain[1:] and packet_of(chain[-1]) in _BLANKS}
     counters = {node for node in results if getattr(node.meta.get("val"), "shape", None) == ()}
-    return filled and filled | counters
+    # A one-hot code is made so too. A cache comes as keys and values, or is read at once.
+    is_read = any(user.op != "output" for node in filled for user in node.users)
+    return filled | counters if is_read or len(filled) > 1 else set()
 
 
 def _dim(cat: Node) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import torchquilt as tq
 from tests import simulated_gpu
 from tests.runners.twins import Twins
 from torchquilt.runners.policy import prompts
@@ -89,6 +90,11 @@ def test_a_cache_holds_no_byte_of_a_larger_one_before_it(twins):
     torch.save(keys, file)
     for each in (keys, copy.deepcopy(keys), torch.load(io.BytesIO(file.getvalue()))):
         assert each.untyped_storage().nbytes() == keys.nbytes and torch.equal(each, keys)
+
+
+def test_a_result_that_is_only_filled_like_a_cache_has_ordinary_memory():
+    fast = tq.compile(lambda x: torch.zeros(2, 4).scatter(1, x, 1.0), [tq.CUDAGraphRunner()])
+    assert fast(torch.tensor([[0], [3]])).resize_(100)[:8].tolist() == [1, 0, 0, 0, 0, 0, 0, 1]
 
 
 def test_texts_that_take_turns_or_run_in_threads_never_see_each_others_cache(twins):

@@ -1,6 +1,7 @@
 """Whatever a trace read may change between calls, and the next call must notice."""
 
 import copy
+import random
 from functools import cache
 
 import pytest
@@ -246,3 +247,25 @@ def test_the_globals_of_code_from_exec_are_found_and_guarded(name):
     space.update(gain=3, offset=torch.zeros(2))
     assert_close(fast(x), x * 3)
     assert (fast.stats.traces, fast.stats.fallbacks) == (2, 0)
+
+
+def test_the_quick_check_of_dynamic_sizes_agrees_with_the_full_one():
+    def function(pair):
+        return torch.cat(pair, 1) if pair[0].shape[1] < 2 * pair[1].shape[1] else pair[0]
+
+    fast, rng = tq.compile(function, [], dynamic=True), random.Random(0)
+    fast([torch.ones(3, 5), torch.ones(3, 4)])
+    [[frame]] = fast._dispatcher.tracer.frames.values()
+    changes = [
+        *[lambda x: x] * 12,
+        *(torch.Tensor.double, torch.Tensor.requires_grad_, torch.Tensor.t),
+        *(lambda x: x[:, ::2], lambda x: x[:, 1:], lambda x: x[None], lambda x: x[:1].expand_as(x)),
+    ]
+    answers = []
+    for _ in range(500):
+        sizes = [(rng.choice([1, 2, 3, 3, 3, 3]), rng.randint(0, 9)) for _ in "ab"]
+        pair = [rng.choice(changes)(torch.ones(size)) for size in sizes]
+        local = {"quilt_model": function, "args": (pair,), "kwargs": {}}
+        answers.append(frame.guards.holds(local))
+        assert answers[-1] == (frame.guards.failure(local) is None)
+    assert 20 < sum(answers) < 480
