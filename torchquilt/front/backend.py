@@ -104,10 +104,10 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             lifted = lift(traced, inputs)
             tie_constant_gradients(lifted.program.graph_module)
             close_blocks(lifted.program.graph_module, opened)
-            lower_blocks(lifted.program)
+            are_closed = lower_blocks(lifted.program)
             compile_early(lifted.program, pipeline)
-            # After a REWRITE pass, the values that the nodes were traced with may be out of date.
-            is_as_traced = not (is_step or rewriters(pipeline))
+            # A node that was edited or copied may not have the value that it would be traced with.
+            is_as_traced = are_closed and not (is_step or rewriters(pipeline))
             with stitched(lifted) if is_as_traced else contextlib.nullcontext(lifted) as given:
                 compiled = lowering.through_autograd(given, compile_aten)
         return lowering.enclose(compiled)

@@ -220,7 +220,7 @@ BETWEEN = {
     "one operand twice": ("y = x.cos()", "x = x * (x if odd else y)"),
     "other result": ("pass", "a, b = x.sin(), x.cos(); x = a if odd else b"),
     "slice": ("pass", "x = x + self.long[index : index + 4]"),
-    "size": ("n = len(x)", "x = x * (n + odd) / len(x)"),
+    "size": ("n = len(x)", "x = x * (n + int(odd)) / len(x)"),
     "transposed": ("y = x.T * 2", "x = x + y.T; y = y.T.contiguous().T if odd else y.contiguous()"),
     "transposed in place": ("y = x[:2, :2] * 2", "x = x + y[0, 1]; y.t_()"),
     "draw": ("pass", "torch.rand(2); x = F.dropout(x, 0.5)"),

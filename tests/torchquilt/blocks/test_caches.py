@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import torchquilt as tq
 from tests.models import gpt2, llama
 from tests.torchquilt.blocks.test_blocks import notes
+from torchquilt.front.blocks import inline
 
 
 def generates_as_eager_does(fast, model, length, **options):
@@ -24,19 +25,49 @@ def generates_as_eager_does(fast, model, length, **options):
 
 
 @pytest.mark.parametrize(("make", "cache"), [(llama, None), (gpt2, "static")])
-def test_each_trace_of_generate_takes_one_layer_and_all_layers_share_their_code(make, cache):
+def test_each_trace_of_generate_takes_one_layer_and_all_layers_share_their_code(
+    make, cache, lowered_whole
+):
     model = make(3)[0].eval()
     fast = tq.compile(model, [tq.ShareRepeats()])
     generates_as_eager_does(fast, model, 5, cache_implementation=cache)
     if cache is None:
         generates_as_eager_does(fast, model, 8)
     assert fast.stats.traces == 2
-    assert not notes(fast, "block refused")
+    assert not notes(fast, "block refused") and not lowered_whole
     assert ["once for 3 calls" in each for each in notes(fast, "block")] == [
         True
     ] * fast.stats.traces
     layers = [region for region in fast.regions.values() if "block" in region.data]
     assert len(layers) == 3 * len({region.fingerprint for region in layers})
+
+
+class Store:
+    def __init__(self):
+        self.rows = []
+
+    def add(self, row):
+        self.rows.append(row)
+        return row * 2
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, store):
+        return self.second(store.add(self.first(x).sin())) + x
+
+
+def test_an_opened_call_beside_closed_ones_keeps_its_own_values(monkeypatch):
+    verdicts = iter([False, True])
+    monkeypatch.setattr(inline, "_is_pure", lambda block: next(verdicts))
+    model, x, stores = Readers(Halves() for _ in range(3)), torch.randn(2, 4), (Store(), Store())
+    fast = tq.compile(model, [tq.ShareRepeats()])
+    with torch.no_grad():
+        assert_close((fast(x, stores[0]), stores[0].rows), (model(x, stores[1]), stores[1].rows))
+    assert "autograd sees each call" in str(notes(fast, "block refused"))
 
 
 class Log:

@@ -4,7 +4,6 @@ import pytest
 
 import torchquilt as tq
 from tests.torchquilt.blocks.stacks import BETWEEN, Stack, check, shared_calls
-from torchquilt.regions.scope import log
 
 
 def named(stack):
@@ -73,14 +72,11 @@ WHOLE = {
 
 
 @pytest.mark.parametrize("between", BETWEEN)
-def test_the_work_between_blocks_is_lowered_once_where_that_is_safe(between, monkeypatch):
-    logged = []
-    monkeypatch.setattr(log, "debug", lambda text, *args, **_: logged.append(text % args))
+def test_the_work_between_blocks_is_lowered_once_where_that_is_safe(between, lowered_whole):
     fast = check(Stack(between=between, odd_one=2, varying=between == "size"))
     assert shared_calls(fast) >= 3
-    refusals = [line for line in logged if "lowered whole" in line]
-    assert bool(refusals) == (between in WHOLE), refusals
-    assert all(WHOLE[between] in line for line in refusals), refusals
+    assert bool(lowered_whole) == (between in WHOLE), lowered_whole
+    assert all(WHOLE[between] in line for line in lowered_whole), lowered_whole
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ _IMPURE = "it does more than make fresh tensors"
 _Attributes = dict[tuple[GraphModule, str], str]
 
 
-def lower_blocks(traced: Program) -> None:
-    """Give every block that ``traced`` calls its ATen graphs."""
+def lower_blocks(traced: Program) -> bool:
+    """Give every block that ``traced`` calls its ATen graphs. False if a call had to be opened."""
     graph_module = traced.graph_module
     calls = calls_in(graph_module)
     for index, block in enumerate(dict.fromkeys(site.block for site in calls.values())):
@@ -40,6 +40,7 @@ def lower_blocks(traced: Program) -> None:
         why = "the caller writes to its input or result" if site.block.opaque else _IMPURE
         path = next(reversed(site.stack.values()), ("",))[0]
         traced.scope.traces.append(Trace("block refused", path, f"autograd sees each call: {why}"))
+    return not in_place
 
 
 def calls_in(graph_module: GraphModule) -> dict[Node, Site]:

@@ -22,7 +22,7 @@ from torchquilt.front.blocks.op import Layout, Modes, Site
 from torchquilt.front.blocks.parts import Part, is_plain
 from torchquilt.front.blocks.refusal import Refused
 from torchquilt.front.blocks.sizes import is_known
-from torchquilt.front.blocks.stretches import is_size, storage_of, value_of
+from torchquilt.front.blocks.stretches import is_size, storage_of, tensors_of, value_of
 from torchquilt.front.lowering.owned import Lifted
 from torchquilt.regions.program import Program, results_of
 from torchquilt.regions.scope import log
@@ -64,6 +64,7 @@ class _Whole:
         self._inputs = list(graph.find_nodes(op="placeholder"))
         self._results = results_of(graph)
         self._check_edges()
+        _check_identities(graph)
         self._module = saving.LazyGraphModule(torch.nn.Module(), Graph())
         self._graph = self._module.graph
         self._given = {n: self._graph.placeholder(f"arg{i}_1") for i, n in enumerate(self._inputs)}
@@ -203,8 +204,10 @@ class _Whole:
         for node, result in zip(part.outputs, results_of(inner.graph), strict=True):
             if is_size(node):
                 self._sizes[node] = copies.get(result, result)
-            else:
+            elif _traced_layout(copies[result].meta["val"]) == _traced_layout(value_of(node)):
                 self._hold(node, copies[result])
+            else:
+                raise Refused("autograd lays a tensor out otherwise than Dynamo")
 
     def _put_off(self, write: Any, tensor: torch.Tensor) -> None:
         """Later parts read the new value. Only an input is written to, and only at the end."""
@@ -227,6 +230,24 @@ class _Whole:
             for node in self._results
         )
         self._end.args = (tuple(results),)
+
+
+def _check_identities(graph: Graph) -> None:
+    """Two nodes may have one fake for their value only if the second passes that tensor on."""
+    seen: set[int] = set()
+    for node in graph.nodes:
+        own = set(map(id, tensors_of(node)))
+        given = (id(tensor) for each in node.all_input_nodes for tensor in tensors_of(each))
+        if (again := own & seen) and again.difference(given):
+            raise Refused("two of its tensors cannot be told apart")
+        seen |= own
+
+
+def _traced_layout(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """Each size and stride in the traced call, apart from dimensions that hold one element."""
+    numbers: Any = zip(tensor.shape, tensor.stride(), strict=True)
+    pairs = ([n if type(n) is int else n.node.hint for n in pair] for pair in numbers)
+    return [(size, stride if size > 1 else 0) for size, stride in pairs]
 
 
 def _is_of_a_call(node: Node) -> bool:
