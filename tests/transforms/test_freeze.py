@@ -157,6 +157,20 @@ def test_the_kernel_on_any_shape(has_library, monkeypatch):
         assert_close(got, wanted.relu() if relu else wanted, **CLOSE)
 
 
+@packs
+@pytest.mark.parametrize("winograd", [False, True])
+def test_threads_do_not_change_the_kernels_bits(winograd):
+    x, weight = torch.randn(3, 21, 19, 32), packed.pack(torch.randn(208, 32, 3, 3), winograd)
+    results = []
+    try:
+        for threads in 1, 2, 5:
+            torch.set_num_threads(threads)
+            results.append(packed.CONV2D(x, weight, None, None, [1] * 6, False, winograd))
+    finally:
+        torch.set_num_threads(1)
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
 @pytest.mark.parametrize("winograd", [False, True])
 def test_a_nan_reaches_the_pixels_that_see_it_and_no_others(winograd):
     x, weight = torch.randn(1, 16, 9, 9), torch.randn(16, 16, 3, 3)

@@ -109,7 +109,9 @@ def test_gpt2_generates_from_its_small_weights(bits, cache):
         n_layer=2, n_embd=64, n_head=2, vocab_size=600, bos_token_id=0, eos_token_id=None
     )
     passes = [tq.QuantizeWeights(bits=bits), "ShareRepeats", "CUDAGraphRunner"]
-    fast = tq.compile(hf.GPT2LMHeadModel(config).eval(), passes)
+    model = hf.GPT2LMHeadModel(config).eval()
+    bounds = [tq.Generate(batch=1, length=16)]
+    fast = tq.compile(model, passes) if cache else tq.aot_compile(model, bounds, passes)
     given = {"input_ids": torch.arange(5)[None], "max_new_tokens": 6, "cache_implementation": cache}
     wanted = fast.generate(**given)
     file = saved(fast, derived_only=True)
