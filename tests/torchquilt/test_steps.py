@@ -491,7 +491,8 @@ def test_a_transformers_step_under_a_schedule_copies_only_its_batch_and_loss():
         run.optimizer.zero_grad()
         return loss
 
-    run, _ = twins(step, device="cuda", model=lambda: models.gpt2(1)[0], transforms=None)
+    passes = "ShareRepeats", "Inductor", (runner := tq.CUDAGraphRunner())
+    run, _ = twins(step, device="cuda", model=lambda: models.gpt2(1)[0], transforms=passes)
     schedule = lr_scheduler.CosineAnnealingLR(run.optimizer, 10)
     for _ in range(5):
         tokens = torch.randint(128, (2, 8), device="cuda")
@@ -501,7 +502,10 @@ def test_a_transformers_step_under_a_schedule_copies_only_its_batch_and_loss():
         schedule.step()
     work = {name: count - before[name] for name, count in simulated_gpu.counts().items()}
     assert (work["graph_launches"], work["syncs"]) == (1, 0)
-    assert work["copied_bytes"] <= tokens.nbytes + 4
+    [capture] = runner.cache.values()
+    assert capture.copied_bytes <= tokens.nbytes + 4
+    # Within the graph, addmm copies one of the tied embedding's two gradients to add the other.
+    assert work["copied_bytes"] <= capture.copied_bytes + run.model.lm_head.weight.nbytes + 16
     assert (run.step.stats.traces, run.step.stats.captures) == (1, 1)
 
 
