@@ -77,8 +77,9 @@ def race_to_first_token(folder: Path, rounds: int) -> None:
     if not (folder / "gpt2.quilt").exists():
         model = hf.GPT2LMHeadModel.from_pretrained(folder / "gpt2")
         tq.aot_compile(model, [BOUNDS]).save(folder / "gpt2.quilt")
-    if not (folder / "inductor").exists():
+    if not (folder / "warm").exists():
         in_fresh_process(first_token, folder, "torch.compile", PROMPT)
+        (folder / "warm").touch()
     ours = ("tq.load(mmap=True)", "tq.load")  # from_pretrained maps its file too
     seconds: dict[str, list[float]] = {name: [] for name in (*ours, "eager", "torch.compile")}
     for contestant in [*seconds] * rounds:
