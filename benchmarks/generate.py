@@ -24,7 +24,8 @@ from torchquilt.front import dispatch
 from torchquilt.runners.cpu.driver import CpuRecording
 
 CACHES = {"static": "static", "growing": None}
-_TOKENS = 64
+#: The tokens of a call whose work is counted. The simulated GPU is slow.
+_TOKENS = 8
 
 
 def _workload(cache: str, device: str, depth: int | None) -> workloads.Workload:
@@ -98,13 +99,13 @@ def on_cpu(cache: str, depth: int | None, peers: list[str], seconds: float) -> d
 
 def on_gpu(cache: str, depth: int | None) -> dict[str, str]:
     """One row of the table. The first token comes from the prompt, which is not captured."""
-    from benchmarks.gpu_work import at_real_size, work_of
+    from benchmarks.gpu_work import work_of
 
-    with at_real_size():
-        workload = _workload(cache, "cuda", depth)
-        eager, ours = (_warmed_up(workload, name) for name in ("eager", OURS))
-        before = ours.compiled.stats
-        theirs, work = (work_of(entry.step, 2) for entry in (eager, ours))
+    workload = _workload(cache, "cuda", depth)
+    workload.inputs.update(max_new_tokens=_TOKENS, min_new_tokens=_TOKENS)
+    eager, ours = (_warmed_up(workload, name) for name in ("eager", OURS))
+    before = ours.compiled.stats
+    theirs, work = (work_of(entry.step, 2) for entry in (eager, ours))
     return {
         "graph launches per token": f"{work['graph_launches'] / (_TOKENS - 1):.2f}",
         "syncs per token": f"{work['syncs'] / _TOKENS:.2f}",

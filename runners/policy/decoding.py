@@ -68,7 +68,9 @@ def _chain(node: Node) -> list[Node]:
     """``node``, what it is an update of, and so on."""
     chain = [memory_of(node)]
     while packet_of(chain[-1]) in _UPDATES:
-        chain.append(memory_of(chain[-1].all_input_nodes[0]))
+        first, *others = map(memory_of, chain[-1].all_input_nodes)
+        is_copy = packet_of(chain[-1]) is aten.copy and others
+        chain.append(others[0] if is_copy and packet_of(others[0]) in _UPDATES else first)
     return chain
 
 
