@@ -24,7 +24,7 @@ from torchquilt.front.backend import Backend
 from torchquilt.front.bounds import Generate, declared
 from torchquilt.front.dispatch import Dispatcher
 from torchquilt.front.tracer import Tracer
-from torchquilt.runners.collector import collector_paused
+from torchquilt.runners.collector import collected_once
 from torchquilt.transforms.toolkit import kernel  # noqa: F401  (defines an op that saved graphs may call)
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 from torchquilt.views.observers import observers
@@ -40,7 +40,7 @@ def restore(
     mapped: bool = False,
 ) -> tuple[Dispatcher, str | None]:
     """The model's dispatcher; and, if it starts with nothing compiled, the reason."""
-    with archive.reading(source, mapped=mapped) as reader, collector_paused():
+    with archive.reading(source, mapped=mapped) as reader, collected_once():
         foreign = mismatch(reader.manifest)
         try:
             return _restore(reader, model, strict, pipeline, script or sys.modules[MAIN], foreign)

@@ -27,7 +27,7 @@ from torchquilt.front.lowering.unused import Flag, UnusedOutputs
 from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.regions.source import SourceLine
 from torchquilt.runners import stamps
-from torchquilt.runners.collector import collector_paused
+from torchquilt.runners.collector import collected_once
 from torchquilt.runners.cpu import packed
 from torchquilt.runners.cpu.library import library
 from torchquilt.runners.model_captures import ModelCaptures
@@ -204,7 +204,7 @@ def _on_first_call(
 
     def build() -> Any:
         nonlocal run
-        with compile_lock(), collector_paused(), torch.inference_mode(False):
+        with compile_lock(), collected_once(), torch.inference_mode(False):
             if run is None:
                 run = make()
                 scope.deferred.pop(name, None)
