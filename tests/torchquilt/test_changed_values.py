@@ -1,5 +1,6 @@
 """The trace of one block serves another only if all that it read is the same."""
 
+import collections.abc
 import types
 import warnings
 
@@ -102,3 +103,27 @@ def test_hooks_that_change_places_run_in_their_new_order():
 def test_every_value_is_guarded_however_it_is_read(holder, reading, order):
     for value in VALUES:
         check(value, holder, reading, order)
+
+
+def test_a_trace_through_the_standard_library_is_saved(tmp_path):
+    fast, x = tq.compile(through_a_mapping, []), torch.randn(2)
+    fast(x)
+    fast.save(tmp_path / "model.quilt")
+    loaded = tq.load(tmp_path / "model.quilt")
+    assert_close(loaded(x), x * 2)
+    assert loaded.stats.traces == 0
+
+
+class Gains(collections.abc.Mapping):
+    def __getitem__(self, key):
+        return {"a": 2.0}[key]
+
+    def __iter__(self):
+        return iter("a")
+
+    def __len__(self):
+        return 1
+
+
+def through_a_mapping(x):
+    return x * Gains().get("b", 2.0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,8 +78,9 @@ def _guarding_builtins(load: Callable[..., Any]) -> Callable[..., Any]:
 
     def load_builtin(tx: Any, instruction: Any) -> None:
         name = instruction.argval
-        is_torchs = str(tx.f_globals.get("__name__")).startswith("torch.")
-        if not is_torchs and (key := (tx.output.root_tx, id(tx.f_globals), name)) not in guarded:
+        package = str(tx.f_globals.get("__name__")).partition(".")[0]
+        is_fixed = package == "torch" or package in sys.stdlib_module_names
+        if not is_fixed and (key := (tx.output.root_tx, id(tx.f_globals), name)) not in guarded:
             guarded.add(key)
             source = dynamo.source.GlobalSource(name)
             if tx.f_globals is not tx.output.global_scope:
