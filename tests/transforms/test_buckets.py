@@ -146,6 +146,36 @@ def test_a_little_padding_that_hides_in_rounding_proves_nothing_of_more():
         assert_close(fast(torch.ones(9)), torch.ones(9) + 18e-5)
 
 
+class Learning(nn.Module):
+    def __init__(self, rest):
+        super().__init__()
+        self.layer, self.gate = nn.Linear(4, 4, bias=False), nn.Parameter(torch.zeros(4))
+        self.rest = rest
+
+    def forward(self, x):
+        return self.rest(self.layer(x), self.gate)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda h, gate: h + gate * h.softmax(0),
+        lambda h, gate: gate + h / h.norm(dim=1, keepdim=True),
+        lambda h, gate: checkpoint(
+            lambda h: h + gate * F.dropout(h.softmax(0), 0.5), h, use_reentrant=False
+        ),
+    ],
+    ids=["a gate that starts shut", "zero by zero", "under a checkpoint"],
+)
+def test_padding_that_shows_only_in_a_gradient_is_given_up(rest):
+    twins = Twins(Learning(rest), [tq.Buckets("x", sizes="auto")])
+    with pytest.warns(tq.QuiltWarning, match="padding changes what it computes: the gradient of"):
+        for rows in (8, 5, 3):
+            got, wanted = twins.both(torch.randn(rows, 4))
+            (got.sin() + wanted.sin()).sum().backward()
+            twins.assert_same_gradients()
+
+
 def test_checking_mode_tries_the_gradients_and_every_batch():
     weight = torch.ones(4, requires_grad=True)
     passes = [tq.Buckets("x", sizes=[8]), tq.CUDAGraphRunner(check=True)]
