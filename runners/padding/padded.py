@@ -90,7 +90,7 @@ class Padded:
                 message = f"Checking mode cannot prove the padding of {name}: {obstacle}."
                 warnings.warn(message, QuiltWarning, stacklevel=2)
             self._checks = False
-        elif found := proof.difference(self._traced, padding.call, args, gradients=self._checks):
+        elif found := proof.difference(self._traced, padding.call, args):
             advice = "Pass a mask that hides the padding, or give Buckets another value to pad with"
             if self._checks:
                 raise QuiltError(f"Padding changes what {name} computes: {found}. {advice}.")

@@ -2,14 +2,16 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from torchquilt.regions.port import NAME
 from torchquilt.regions.program import Program
@@ -44,9 +46,7 @@ def obstacle(traced: Program) -> str | None:
     return None
 
 
-def difference(
-    traced: Program, padded: Callable[..., Any], args: Sequence[Any], *, gradients: bool
-) -> str | None:
+def difference(traced: Program, padded: Callable[..., Any], args: Sequence[Any]) -> str | None:
     """The first thing that ``padded(graph, *args)`` leaves otherwise than ``graph(*args)``.
 
     Dropout is off in both runs. The arguments and the random state stay as they are.
@@ -54,8 +54,8 @@ def difference(
     tensors = [each for each in args if isinstance(each, Tensor)]
     is_half = any(each.dtype in (torch.float16, torch.bfloat16) for each in tensors)
     is_half |= any(torch.is_autocast_enabled(each.device.type) for each in tensors)
-    wanted = _trial(traced, lambda run, *given: run(*given), args, gradients)
-    got = _trial(traced, padded, args, gradients)
+    wanted = _trial(traced, lambda run, *given: run(*given), args)
+    got = _trial(traced, padded, args)
     is_half |= any(
         getattr(node.meta.get("example_value"), "dtype", None) in (torch.float16, torch.bfloat16)
         for node in traced.graph_module.graph.nodes
@@ -69,24 +69,21 @@ def difference(
     return None
 
 
-def _trial(
-    traced: Program, call: Callable[..., Any], args: Sequence[Any], gradients: bool
-) -> dict[str, Any]:
-    """The results, the written inputs and, if asked for, the gradients, by their descriptions."""
+def _trial(traced: Program, call: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+    """The results, the written inputs and the gradients, by their descriptions."""
     written = traced.graph_module.meta[WRITTEN]
     names = [node.meta.get(NAME, node.name) for node in traced.placeholders]
-    # Without a backward of its own, a graph whose inputs require gradients may take them itself.
     has_backward = f"{traced.name}.fwd" in traced.scope.programs
     leaves = [each.detach() if isinstance(each, Tensor) else each for each in args]
     for i, twin in zip(written, copy.deepcopy([leaves[i] for i in written]), strict=True):
         leaves[i] = twin
     wants = [i for i, each in enumerate(args) if getattr(each, "requires_grad", False)]
     given = list(leaves)
-    for i in wants if gradients or not has_backward else ():
+    for i in wants:
         leaves[i].requires_grad_()
         given[i] = leaves[i].clone() if i in written and not args[i].is_leaf else leaves[i]
-    with _undisturbed(args), _NoDropout():
-        results = call(traced.graph_module, *given)
+    with _undisturbed(args):
+        results = call(functools.partial(_run_without_dropout, traced.graph_module), *given)
     found = {}
     for i, (node, value) in enumerate(zip(traced.results, results, strict=True)):
         source = source_of(node) if isinstance(node, torch.fx.Node) else None
@@ -94,13 +91,15 @@ def _trial(
     # An optimizer's step magnifies the rounding of gradients near zero.
     found.update((names[i], given[i]) for i in written if i not in wants)
     outputs = [each for each in results if getattr(each, "requires_grad", False)]
-    if gradients and has_backward and outputs:
+    if has_backward and outputs:
         weights = list(map(_weights_for, outputs))
         with _undisturbed(args):
             inputs = [leaves[i] for i in wants]
             slopes = torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
         found.update((f"the gradient of {names[i]}", g) for i, g in zip(wants, slopes, strict=True))
-    return {what: v.detach() if isinstance(v, Tensor) else v for what, v in found.items()}
+    return {
+        what: v.detach().to_dense() if isinstance(v, Tensor) else v for what, v in found.items()
+    }
 
 
 def _weights_for(output: Tensor) -> Tensor:
@@ -121,9 +120,6 @@ def _undisturbed(args: Sequence[Any]) -> Iterator[None]:
 class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.higher_order.tag_activation_checkpoint:
-            with self:  # Its body would run again in the backward, outside this mode.
-                return args[0](*args[1:])
         if func in _DROPOUTS:
             name, position = _DROPOUTS[func]
             if position < len(args):
@@ -131,6 +127,20 @@ class _NoDropout(TorchFunctionMode):
             else:
                 kwargs = {**kwargs, name: 0.0}
         return func(*args, **kwargs)
+
+
+def _run_without_dropout(graph_module: GraphModule, *args: Any) -> Any:
+    with _NoDropout():
+        return _Checkpointing(graph_module).run(*args)
+
+
+class _Checkpointing(Interpreter):
+    """A checkpoint's body runs again in the backward, and must drop nothing there either."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.higher_order.tag_activation_checkpoint:
+            return checkpoint(_run_without_dropout, *args, use_reentrant=False)
+        return super().call_function(target, args, kwargs)
 
 
 def _largest(value: Tensor) -> float:

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from torchquilt._compat import autograd, dynamo, warn_if_untested
 from torchquilt.front.blocks.early import compile_early
+from torchquilt.front.blocks.idle_dropout import skip_idle_dropouts
 from torchquilt.front.blocks.inline import inline_blocks, lower_blocks
 from torchquilt.front.blocks.opening import close_blocks, open_blocks, rewriters
 from torchquilt.front.blocks.stitch import stitched
@@ -90,6 +91,7 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
                 pair_with_forward(program)
                 return lowering.finish(program)  # WRAP, where a loaded program joins in
 
+    is_edited = skip_idle_dropouts(traced.graph_module)
     opened = open_blocks(traced.graph_module, pipeline)
     traced.examples = inputs
     pipeline.run_stages(traced, Stage.REWRITE)
@@ -107,7 +109,7 @@ def run_stages(lowering: Lowering, inputs: Sequence[Any]) -> Callable[..., Any]:
             are_closed = lower_blocks(lifted.program)
             compile_early(lifted.program, pipeline)
             # A node that was edited or copied may not have the value that it would be traced with.
-            is_as_traced = are_closed and not (is_step or rewriters(pipeline))
+            is_as_traced = are_closed and not (is_step or is_edited or rewriters(pipeline))
             with stitched(lifted) if is_as_traced else contextlib.nullcontext(lifted) as given:
                 compiled = lowering.through_autograd(given, compile_aten)
         return lowering.enclose(compiled)
