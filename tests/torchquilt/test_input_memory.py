@@ -46,3 +46,25 @@ def test_group_norm_takes_one_image_with_its_channels_last():
     for _ in range(3):
         assert_close(outcome(fast), outcome(function))
     assert fast.stats.replays
+
+
+@pytest.mark.parametrize(
+    ("operands", "breaks"),
+    [
+        (lambda a, b: ([a, b], [b, a]), True),
+        (lambda a, b: ([a, a], [b, b]), True),
+        (lambda a, b: ([a[:2], b[:2]], [b[2:], a[1:3]]), True),
+        (lambda a, b: ([b, a], b.sum()), False),
+        (lambda a, b: ([a[:2], a[2:]], [b[:2], b[:2]]), False),
+        (lambda a, b: ([a, b], [a, b]), False),
+    ],
+)
+def test_a_foreach_op_goes_pair_by_pair(operands, breaks):
+    def function(x, y):
+        a, b = x + 1, y + 2
+        torch._foreach_mul_(*operands(a, b))
+        return a + 1, b + 1
+
+    fast, given = tq.compile(function, []), torch.randn(2, 4).unbind()
+    assert_close(fast(*given), function(*given))
+    assert ("_foreach_ op reads" in str(fast.explain())) == breaks

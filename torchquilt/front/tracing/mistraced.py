@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchquilt._compat import dynamo
+from torchquilt.front.tracing.foreach import pairs_interfere
 from torchquilt.front.tracing.python_state import Objection
 from torchquilt.guards.extract import TENSOR_HISTORY
 
@@ -38,6 +39,8 @@ def meanings_kept(object_to: Objection) -> Iterator[None]:
         # This is how Dynamo spells the assignment. The gradient would go to the new tensor.
         if target is torch.Tensor.set_ and rest[0][0].node.meta["example_value"].requires_grad:
             object_to(output.current_tx, "it sets .data of a tensor that needs a gradient")
+        if rest and pairs_interfere(target, rest[0]):
+            object_to(output.current_tx, "one pair of a _foreach_ op reads what another writes")
         return add(output, kind, target, *rest, **named)
 
     def call_function(tx: Any, function: Any, args: Any, kwargs: Any) -> None:
