@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from torchquilt.regions.effects import memory_of, packet_of
 from torchquilt.regions.program import Program
-from torchquilt.regions.symbols import symbols_of
+from torchquilt.regions.symbols import size_holders, symbols_of
 
 aten = torch.ops.aten
 
@@ -38,9 +38,17 @@ def mark(program: Program) -> None:
 
 
 def appends(program: Program) -> list[Node]:
-    """The nodes that add a computed value to an input of varying length, to use and return it."""
+    """The nodes that add a computed value to a cache that grows, to use and return it."""
     returned = {memory_of(node) for node in program.results if isinstance(node, Node)}
-    return [node for node in returned if _is_append(node)]
+    sizes = size_holders(program.placeholders).keys()
+
+    def varies(cat: Node) -> bool:
+        past, new = (part.meta["val"] for part in parts_of(cat))
+        # A full window keeps its length. It is the mask, or the count of tokens, that grows then.
+        is_window = cat not in program.results and sizes - set(symbols_of(list(new.shape)))
+        return bool(symbols_of(past.shape[_dim(cat)]) or is_window)
+
+    return [node for node in returned if _is_append(node) and varies(node)]
 
 
 def parts_of(cat: Node) -> list[Node]:
@@ -107,6 +115,5 @@ def _is_append(node: Node) -> bool:
         memory_of(past).op == "placeholder"
         and memory_of(new).op != "placeholder"
         and len(shape) == node.meta["val"].dim() == new.meta["val"].dim()
-        and bool(symbols_of(shape[_dim(node)]))
         and any(user.op != "output" for user in node.users)
     )
