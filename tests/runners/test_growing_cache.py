@@ -107,3 +107,22 @@ def test_another_concatenation_stays_in_its_capture(function):
     fast = tq.compile(function, [tq.CUDAGraphRunner()], dynamic=True)
     fast(torch.randn(5, 3), torch.randn(2, 3))
     assert [region.data["capture"]["captured"] for region in fast.regions.values()] == [True]
+
+
+class Window(Decoder):
+    """Its cache is full and keeps its length, while the mask grows."""
+
+    def forward(self, x, cache, mask):
+        x, grown = super().forward(x * mask.mean(), cache)
+        return x, [(keys[:, 1:], values[:, 1:]) for keys, values in grown]
+
+
+@torch.no_grad()
+def test_a_full_window_replays_while_the_mask_grows(device):
+    twins, (x, cache) = Twins(Window().to(device)), start(4, device)
+    for length in range(5, 30):
+        before, mask = twins.stats, torch.rand(2, length, device=device)
+        got, wanted = (model(x, cache, mask) for model in (twins.fast, twins.eager))
+        assert_close(got, wanted)
+        x, cache = wanted
+    assert twins.stats.replays > before.replays and not twins.stats.fallbacks
