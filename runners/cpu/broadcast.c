@@ -25,14 +25,14 @@ typedef struct {
     Int words, stride, ahead_stride, pace, adds;
 } Tile;
 
-INLINE void broadcast_tile(const Tile *t, const int vecs, const int paired) {
+/* Add one chain of words, from `first` on, to the sums. */
+INLINE void broadcast_tile(const Tile *t, Int first, const int vecs, const int paired) {
     Vec sum[ROWS][VECS];
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vecs; v++)
-        sum[r][v] = t->adds ? load(t->sums + r * SUMS_ROW + v * LANES) : (Vec){0};
-    const float *a = t->a;
-    const char *b = t->b, *ahead = t->ahead;
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vecs; v++) sum[r][v] = (Vec){0};
+    const float *a = t->a + first * vecs * LANES;
+    const char *b = t->b + 4 * first, *ahead = t->ahead + first / 16 * t->pace;
     const Int stride = t->stride;
-    for (Int left = t->words; left > 0; left -= 16, ahead += t->pace) {
+    for (Int left = MIN(CHAIN, t->words - first); left > 0; left -= 16, ahead += t->pace) {
         UNROLL for (int r = 0; r < ROWS; r++) __builtin_prefetch(ahead + r * t->ahead_stride, 0, 2);
         for (const char *end = b + 4 * MIN(16, left); b < end; b += 4, a += vecs * LANES) {
             Vec line[VECS];
@@ -44,16 +44,19 @@ INLINE void broadcast_tile(const Tile *t, const int vecs, const int paired) {
             }
         }
     }
+    float *const sums = t->sums;
+    if (t->adds || first) UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vecs; v++)
+        sum[r][v] += load(sums + r * SUMS_ROW + v * LANES);
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vecs; v++)
-        store(t->sums + r * SUMS_ROW + v * LANES, sum[r][v]);
+        store(sums + r * SUMS_ROW + v * LANES, sum[r][v]);
 }
 
 /* ROWS columns of all the rows, which fill `vectors` vectors. */
 OUTLINE void broadcast_rows(Tile t, Int vectors, int paired) {
     for (; vectors > 0; vectors -= VECS, t.a += t.words * PANEL, t.sums += PANEL) {
 #define TILE_OF(vecs)                                                                             \
-    if (MIN(VECS, vectors) == vecs)                                                               \
-        LANES == 16 && paired ? broadcast_tile(&t, vecs, 1) : broadcast_tile(&t, vecs, 0);
+    for (Int k = 0; MIN(VECS, vectors) == vecs && k < t.words; k += CHAIN)                        \
+        LANES == 16 && paired ? broadcast_tile(&t, k, vecs, 1) : broadcast_tile(&t, k, vecs, 0);
         TILE_OF(1) TILE_OF(2)
 #if VECS == 4
         TILE_OF(3) TILE_OF(4)

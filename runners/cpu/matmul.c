@@ -108,7 +108,7 @@ INLINE void dot_rows(const Product *p, Int j, const float **ahead, Int pace, con
 /* Columns from first up to last, a multiple of 4 of them. Each row of weights is read once. */
 OUTLINE void dot_columns(const Product *given, Int first, Int last) {
     /* Long rows go a stretch at a time over a group of columns, to keep a in the first cache. */
-    Int stretches = given->m > DOT_ROWS ? CEIL(given->k, STRETCH) : 1;
+    Int stretches = CEIL(given->k, given->m > DOT_ROWS ? STRETCH : CHAIN * LANES);
     Int stretch = CEIL(CEIL(given->k, stretches), 16) * 16, group = stretches > 1 ? GROUP : 4;
     Int steps = CEIL(given->m, DOT_ROWS) * (given->k / LANES);
     Int pace = steps ? CEIL(given->k, steps) : 0, lead = group * CEIL(LEAD, given->k);
@@ -230,7 +230,8 @@ OUTLINE void multiply(const Product *p, Int first, Int last) {
     float panel[DEPTH * PANEL] __attribute__((aligned(64)));
     /* Walk b in the order that it lies in memory, unless a would then fall out of the cache. */
     int down = p->b_row == 1 && p->m * p->k <= 128 * 1024;
-    Int depth = p->m < ROWS && !down ? SHALLOW : CEIL(CEIL(p->k, CEIL(p->k, DEPTH)), 16) * 16;
+    int shallow = p->m < ROWS && !down && p->k <= CHAIN * SHALLOW;
+    Int depth = shallow ? SHALLOW : CEIL(CEIL(p->k, CEIL(p->k, DEPTH)), 16) * 16;
     for (Int j = first, k = 0; j < last && k < p->k;) {
         Product part = *p;
         part.n = MIN(PANEL, last - j), part.k = MIN(depth, p->k - k);

@@ -1,7 +1,7 @@
 /* Float32 convolution by weights that were packed beforehand, with what follows it fused in.
 
    Images have their channels last. A weight is [filters / 16][window.y][window.x][channels][16],
-   so a tile of sums reads it in order, from first to last, and never leaves the registers. */
+   so a tile of sums reads it in order, from first to last. */
 
 #include "vectors.c"
 
@@ -61,11 +61,22 @@ INLINE void tile(const Panel *p, const int rows, const int vecs, Int i, Int some
         __builtin_prefetch(out + (i + r) * out_row + v * LANES, 1, 2);
         if (residual) __builtin_prefetch(residual + (i + r) * out_row + v * LANES, 0, 2);
     }
-    for (Int run = 0; run < p->runs; run++) {
+    /* The sums of the chains that have ended. They must not take registers from the others. */
+    volatile Vec earlier[ROWS][VECS];
+    Int ended = 0;
+    for (Int run = 0, k = 0, terms = 0; run < p->runs;) {
+        if (terms >= CHAIN) {
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vecs; v++) {
+                earlier[r][v] = ended ? earlier[r][v] + sum[r][v] : sum[r][v];
+                sum[r][v] = (Vec){0};
+            }
+            ended = 1, terms = 0;
+        }
         const float *a[ROWS];
         UNROLL for (int r = 0; r < rows; r++)
             a[r] = p->rows[(i + MIN(r, some - 1)) * p->runs + run];
-        for (Int k = 0, length = p->length; k < length; k++, b += PACKED, next += pace) {
+        const Int end = MIN(p->length, k + CHAIN);
+        for (terms += end - k; k < end; k++, b += PACKED, next += pace) {
             Vec line[VECS];
             UNROLL for (int v = 0; v < vecs; v++) {
                 line[v] = load(b + v * LANES / PACKED * block + v * LANES % PACKED);
@@ -76,7 +87,10 @@ INLINE void tile(const Panel *p, const int rows, const int vecs, Int i, Int some
                 UNROLL for (int v = 0; v < vecs; v++) sum[r][v] += x * line[v];
             }
         }
+        if (k == p->length) run++, k = 0;
     }
+    if (ended) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vecs; v++)
+        sum[r][v] += earlier[r][v];
     UNROLL for (int v = 0; v < vecs; v++) {
         Vec bias = p->bias ? load(p->bias + v * LANES) : (Vec){0};
         UNROLL for (int r = 0; r < rows; r++) {

@@ -11,14 +11,24 @@
 /* Rows of a that are widened at a time, and that then stay in the second cache. */
 #define BAND 48
 
-/* Some rows and columns of a product. The rows of a and sums are padded to whole vectors. */
+/* Some rows and columns of a product. The rows of a and sums are padded to whole vectors.
+   `earlier` is laid out as sums is, and holds those of the chains that have ended. */
 typedef struct {
-    float *a, *sums;
+    float *a, *sums, *earlier;
     const char *b;
     Int m, n, k, a_row, sums_row, type;
     Int stride; /* of b, in bytes, along the dimension that is not adjacent */
     Int apart;  /* for dot products: the columns of each stream */
 } Band;
+
+/* End a chain. The sums start anew; after the last chain, they are those of all. */
+OUTLINE void end_chain(const Band *p, int is_first, int is_last) {
+    if (is_first && is_last) return;
+    for (Int at = 0; at < p->m * p->sums_row; at += LANES) {
+        Vec sum = load(p->sums + at) + (is_first ? (Vec){0} : load(p->earlier + at));
+        store(p->earlier + at, sum), store(p->sums + at, is_last ? sum : (Vec){0});
+    }
+}
 
 /* The second fetch pays where many instructions wait on each line, and they wait but once. */
 INLINE void fetch(const char *now, Int far, const int twice) {
@@ -81,7 +91,6 @@ INLINE void stream_dot_tile(const Band *p, const int rows, const int columns, In
         p->sums[(i + t / columns) * p->sums_row + (part + t % columns) * apart + j] = sums[t];
 }
 
-/* For a b that runs along k, as a linear layer's weight does. */
 INLINE void stream_dots(const Band *p, const int type) {
     for (Int j = 0; j < p->apart; j++) {
         Int tiled = p->m - p->m % DOT_ROWS;
@@ -147,6 +156,8 @@ INLINE void stream_outers(const Band *p, const Int m, const int type, const int 
             for (; i < m; i++)
                 add_outers(all + i * sums_row + j, sums_row, factors + i, tile, 1, paired);
         }
+        const Int done = k + 1 + paired, chain = CHAIN / HELD << paired;
+        if (done % chain == 0 || done == apart) end_chain(p, done <= chain, done == apart);
     }
 }
 
@@ -155,24 +166,37 @@ OUTLINE void outer_edge(const Band *p, Int held) {
     Int rows = p->k - p->k % held, columns = p->n - p->n % TWO;
     for (Int i = 0; p->type == BFLOAT16 && i < p->m; i++)
         part_pairs(p->sums + i * p->sums_row, columns, 1);
-    for (Int k = columns < p->n ? 0 : rows; k < p->k; k++)
-        for (Int j = k < rows ? columns : 0; j < p->n; j += LANES) {
-            Vec line = widen_some(ELEMENT(p->b + k * p->stride, j, p->type), p->n - j, p->type);
-            for (Int i = 0; i < p->m; i++) {
-                float *sums = p->sums + i * p->sums_row + j;
-                store(sums, load(sums) + p->a[i * p->a_row + k] * line);
+    for (Int j = rows < p->k ? 0 : columns; j < p->n; j += LANES)
+        for (Int k = j < columns ? rows : 0; k < p->k;) {
+            Vec chain[BAND];
+            for (Int i = 0; i < p->m; i++) chain[i] = (Vec){0};
+            for (Int end = MIN(p->k, k + CHAIN); k < end; k++) {
+                Vec line = widen_some(ELEMENT(p->b + k * p->stride, j, p->type), p->n - j, p->type);
+                for (Int i = 0; i < p->m; i++) chain[i] += p->a[i * p->a_row + k] * line;
             }
+            float *sums = p->sums + j;
+            for (Int i = 0; i < p->m; i++, sums += p->sums_row) store(sums, load(sums) + chain[i]);
         }
 }
 
-OUTLINE void stream_band(const Band *p, int along_k) {
-    if (along_k) {
-        if (p->type == FLOAT32) stream_dots(p, FLOAT32);
-        if (p->type == BFLOAT16) stream_dots(p, BFLOAT16);
-        if (p->type == FLOAT16) stream_dots(p, FLOAT16);
-        if (p->type == INT8) stream_dots(p, INT8);
-        return dot_edge(p);
+/* For a b that runs along k, as a linear layer's weight does. Each lane holds a chain, and that
+   may be longer than others, since each new one breaks the streams. */
+static void dot_band(const Band *whole) {
+    const Int deep = 4 * CHAIN * LANES;
+    for (Int k = 0; k < whole->k; k += deep) {
+        Band p = *whole;
+        p.a += k, p.b = ELEMENT(p.b, k, p.type), p.k = MIN(deep, p.k - k);
+        if (p.type == FLOAT32) stream_dots(&p, FLOAT32);
+        if (p.type == BFLOAT16) stream_dots(&p, BFLOAT16);
+        if (p.type == FLOAT16) stream_dots(&p, FLOAT16);
+        if (p.type == INT8) stream_dots(&p, INT8);
+        dot_edge(&p);
+        end_chain(&p, k == 0, k + deep >= whole->k);
     }
+}
+
+OUTLINE void stream_band(const Band *p, int along_k) {
+    if (along_k) return dot_band(p);
     memset(p->sums, 0, sizeof(float) * p->m * p->sums_row);
 #define OUTERS(T)                                                                                 \
     if (p->type == T) p->m == 1 ? stream_outers(p, 1, T, 0) : stream_outers(p, p->m, T, 0);
@@ -196,8 +220,8 @@ static const char *stream_items(const void *given, Int first, Int last) {
     /* An odd number of vectors keeps the rows out of each other's sets in the cache. */
     Band p = {.k = t->k, .a_row = (CEIL(t->k, LANES) | 1) * LANES};
     p.sums_row = (CEIL(width + (along_k ? width / 8 + 2 * STREAMS : 0), 16) | 1) * 16;
-    if (!(p.a = new_floats(rows * (p.a_row + p.sums_row)))) return NO_ROOM;
-    p.sums = p.a + rows * p.a_row, p.type = t->b_type;
+    if (!(p.a = new_floats(rows * (p.a_row + 2 * p.sums_row)))) return NO_ROOM;
+    p.sums = p.a + rows * p.a_row, p.earlier = p.sums + rows * p.sums_row, p.type = t->b_type;
     p.stride = (along_k ? t->b_col : t->b_row) * BYTES(p.type);
     for (Int i = 0; i < t->m; i += rows) {
         p.m = MIN(rows, t->m - i);

@@ -31,6 +31,10 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 
+/* A long sum is made of partial sums of this many terms. In one chain, the small terms that come
+   after a large one would be rounded away, as those of a softmax over a vocabulary are. */
+#define CHAIN 256
+
 typedef int64_t Int;
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));

@@ -157,6 +157,16 @@ def test_the_kernel_on_any_shape(has_library, monkeypatch):
         assert_close(got, wanted.relu() if relu else wanted, **CLOSE)
 
 
+@pytest.mark.parametrize("window", [(1, 1), (100, 1), (4, 5)])
+def test_a_long_sum_keeps_its_small_terms(window):
+    x = torch.full((7, 20_000), 2.0**-14)
+    x[:, 0], x[:, -1] = 4096, -4096
+    x = x.view(7, *window, -1)
+    weight = packed.pack(torch.ones(80, x.shape[-1], *window), winograd=False)
+    got = packed.CONV2D(x, weight, None, None, [1, 1, 0, 0, 1, 1], False, False)
+    assert_close(got, torch.full_like(got, 20_000 * 2.0**-14), rtol=0.03, atol=0)
+
+
 @packs
 @pytest.mark.parametrize("winograd", [False, True])
 def test_threads_do_not_change_the_kernels_bits(winograd):

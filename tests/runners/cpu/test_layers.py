@@ -37,7 +37,7 @@ def force(monkeypatch):
         monkeypatch.setattr(products, "_plan", products._plan.__wrapped__)
         monkeypatch.setattr(products, "_rivals", lambda *_: [name])
         by_columns = [] if name == "stream_pairs" else [lambda b: b.T.contiguous().T]
-        return by_columns + ([torch.Tensor.contiguous] if "stream" in name else [])
+        return by_columns + ([torch.Tensor.contiguous] if "broadcast" not in name else [])
 
     return to
 
@@ -66,6 +66,16 @@ def test_products_of_any_size_are_rounded_once(force, name, dtype):
         bias = framed(rng, rng.choice([1, m]), n, dtype)
         [got] = replayed(torch.addmm, bias, a, b)
         assert_rounded_once(got, a.double() @ b.double() + bias, k)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*KERNELS, ("matmul", torch.float32)])
+def test_a_long_sum_keeps_its_small_terms(force, name, dtype):
+    """Each is lost if it is added to the first, as in the gradient of a softmax over words."""
+    for (m, k), layout in itertools.product([(1, 140_000), (7, 40_002)], force(name)):
+        a = torch.full((m, k), 2.0**-14, dtype=dtype)
+        a[:, 0], a[:, -1] = 4096, -4096
+        [got] = replayed(torch.mm, a, layout(torch.ones(k, 35, dtype=dtype)))
+        assert_close(got.float(), torch.full((m, 35), k * 2.0**-14), rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
