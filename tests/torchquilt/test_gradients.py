@@ -3,6 +3,8 @@
 import gc
 import io
 import itertools
+import mmap
+import random
 import threading
 import weakref
 
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchquilt as tq
+from torchquilt.front.lowering import zeros
 
 
 def replayed(function, **options):
@@ -82,6 +85,39 @@ def test_compiled_and_loaded_code_drops_an_unused_output(device, dynamic):
     if device.type == "cpu":
         fast.save(file)
         assert_every_choice_of_outputs_agrees(tq.load(file.getvalue()), loss_and_entropy, weights)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_large_unused_outputs_get_zeros_that_take_no_memory(seed, monkeypatch):
+    rng, maps, real = random.Random(seed), [], mmap.mmap
+    monkeypatch.setattr(zeros, "_LARGE", 64)
+    monkeypatch.setattr(mmap, "mmap", lambda *args: maps.append(args) or real(*args))
+    kinds = [torch.t, torch.Tensor.double, torch.sum, torch.argmax, torch.detach, torch.sqrt, len]
+    rng.shuffle(kinds)
+
+    def function(w, v):
+        others = [kind(w * v) for kind in kinds]
+        return [w + 1, *(x for x in others if getattr(x, "requires_grad", False))][:4], others
+
+    weights = [torch.arange(24.0).view(4, 6).requires_grad_() for _ in range(2)]
+    fast = replayed(function)
+    outputs, wanted = (lambda *args, f=f: f(*args)[0] for f in (fast, function))
+    assert_every_choice_of_outputs_agrees(outputs, wanted, weights)
+    assert maps
+    assert fast.stats.replays
+
+
+def test_a_result_that_is_cheap_to_compute_again_is_not_saved():
+    def gelu(x, w):
+        return ((y := x @ w) * y.tanh()) @ w.detach()
+
+    fast, saved = tq.compile(gelu, []), []
+    x, w = torch.randn(5, 3), torch.randn(3, 3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = fast(x, w)
+    assert [t.shape for t in saved].count((5, 3)) == 2  # x and y
+    got, want = (torch.autograd.grad(each.sum(), w) for each in (result, gelu(x, w)))
+    torch.testing.assert_close(got, want)
 
 
 class Routed(nn.Module):

@@ -14,6 +14,7 @@ from torchquilt.front.lowering.overlaps import kept_apart
 from torchquilt.front.lowering.rerun import ForwardCall, Recipe, gradients_of
 from torchquilt.front.lowering.returned import Outputs, Returned
 from torchquilt.front.lowering.unused import UnusedOutputs
+from torchquilt.front.lowering.zeros import take_over_zeros, with_zeros
 
 Boxed = Callable[[list[Any]], list[Any]]
 Gradients = tuple[torch.Tensor | None, ...]
@@ -92,7 +93,9 @@ class Backward:
             ctx.quilt_pending = self._running.pending
             ctx.register_prehook(self._before)
             ctx.register_hook(self._after)
-            return forward(ctx, *inputs)
+            outputs = forward(ctx, *inputs)
+            ctx.quilt_blanks = take_over_zeros(ctx, outputs)
+            return outputs
 
         chosen = torch.compiler.disable(lambda ctx, *given: self._run(ctx, given, backward))
         function.forward, function.backward = staticmethod(watched), staticmethod(chosen)
@@ -110,6 +113,7 @@ class Backward:
             _ = ctx.saved_tensors  # Raises as eager does, if they were freed or changed.
             gradients = self._in_eager(ctx, given, positions, "a backward with create_graph=True")
         else:
+            given = with_zeros(given, ctx.quilt_blanks)
             gradients, dropped = compiled(ctx, *map(_in_memory, given)), choice.dropped
         for more in pending.returned.take_gradients() if pending.returned else ():
             gradients, dropped = _added(gradients, dropped, more, pending.call.recipe.tensors), ()

@@ -14,6 +14,7 @@ from torchquilt.front.lowering.draws import keep_draws
 from torchquilt.regions.effects import can_cross, draws, is_op, memory_of, viewed_by
 from torchquilt.regions.program import results_of
 
+aten = torch.ops.aten
 #: Ops from elsewhere are custom ones, which may draw without saying so.
 _KNOWN_NAMESPACES = ("aten", "prims", "_c10d_functional")
 _UNIQUE = "quilt_unique"
@@ -22,6 +23,7 @@ _UNIQUE = "quilt_unique"
 def split_joint(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     """A ``partition_fn`` for AOTAutograd. Call it while tracing, under Dynamo's lock."""
     joint.graph.eliminate_dead_code()
+    _alias_saved_results(joint.graph)
     if autograd.config.cse:
         joint.graph = _without_duplicates(joint.graph)
     keep_draws(filter(_may_draw, joint.graph.nodes))
@@ -42,6 +44,16 @@ def split_joint(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphM
     ):
         graphs: tuple[GraphModule, GraphModule] = autograd.min_cut(joint, inputs, **options)
     return graphs
+
+
+def _alias_saved_results(joint: Graph) -> None:
+    """Autograd detaches a result that it saves, such as a tanh's.
+
+    The partitioner does not know that op, and would keep a result that it could compute again.
+    """
+    for node in joint.find_nodes(op="call_function", target=aten.detach.default):
+        if all(user.meta.get("partitioner_tag") == "is_backward" for user in node.users):
+            node.target = aten.alias.default
 
 
 def _may_draw(node: Node) -> bool:
