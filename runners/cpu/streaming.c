@@ -18,7 +18,7 @@ typedef struct {
     const char *b;
     Int m, n, k, a_row, sums_row, type;
     Int stride; /* of b, in bytes, along the dimension that is not adjacent */
-    Int apart;  /* for dot products: the columns of each stream */
+    Int apart;  /* the columns of each stream in dot products, and its rows in outer ones */
 } Band;
 
 /* End a chain. The sums start anew; after the last chain, they are those of all. */
@@ -125,14 +125,16 @@ INLINE void add_outers(float *sums, Int sums_row, uint32_t factors[][HELD], cons
     UNROLL for (int t = 0; t < 2 * rows; t++) store(sums + t / 2 * sums_row + t % 2 * LANES, sum[t]);
 }
 
-INLINE void stream_outers(const Band *p, const Int m, const int type, const int paired) {
-    const Int n = p->n - p->n % TWO, apart = p->k / (HELD << paired) << paired;
+/* One chain: the rows of each stream from k up to end. */
+INLINE void stream_outers(const Band *p, const Int m, Int k, Int end, const int type,
+                          const int paired) {
+    const Int n = p->n - p->n % TWO, apart = p->apart;
     const Int stride = p->stride, between = apart * stride, sums_row = p->sums_row;
     /* Where b's rows are not adjacent, what comes next lies some whole rows on. */
     const Int row = p->n * BYTES(type) << paired;
     const Int far = !paired && stride == row ? FAR : (stride << paired) * CEIL(FAR, row);
     float *const all = p->sums;
-    for (Int k = 0; k < apart; k += 1 + paired) {
+    for (; k < end; k += 1 + paired) {
         uint32_t factors[BAND][HELD];
         for (Int i = 0; i < m; i++) UNROLL for (int s = 0; s < HELD; s++) {
             const Word *a = (const Word *)p->a + i * p->a_row + s * apart + k;
@@ -141,10 +143,15 @@ INLINE void stream_outers(const Band *p, const Int m, const int type, const int 
         const char *b = p->b + k * stride;
         for (Int j = 0; j < n; j += TWO, b += TWO * BYTES(type)) {
             Vec tile[2 * HELD];
+            /* Told nothing of these two, a compiler keeps one set of offsets for both. */
+            const char *ahead = b + far;
+            if (type == FLOAT32) __asm__("" : "+r"(ahead), "+r"(b));
             UNROLL for (int t = 0; t < 2 * HELD; t++) {
                 const char *run = b + t / 2 * between;
                 if (paired) fetch(run + t % 2 * stride, far, 1);
-                else if (t % 2 * LANES * BYTES(type) % 64 == 0) fetch(run + t % 2 * 64, far, type != FLOAT32);
+                else if (type != FLOAT32 && t % 2 == 0) fetch(run, far, 1);
+                else if (type == FLOAT32 && t % 2 * LANES % 16 == 0)
+                    __builtin_prefetch(ahead + t / 2 * between + t % 2 * 64, 0, 2);
                 tile[t] = weights_at(run, t % 2, type);
                 if (paired)
                     tile[t] = (Vec)((Bits)tile[t] >> 16 | (Bits)weights_at(run + stride, t % 2, type));
@@ -156,8 +163,6 @@ INLINE void stream_outers(const Band *p, const Int m, const int type, const int 
             for (; i < m; i++)
                 add_outers(all + i * sums_row + j, sums_row, factors + i, tile, 1, paired);
         }
-        const Int done = k + 1 + paired, chain = CHAIN / HELD << paired;
-        if (done % chain == 0 || done == apart) end_chain(p, done <= chain, done == apart);
     }
 }
 
@@ -181,7 +186,7 @@ OUTLINE void outer_edge(const Band *p, Int held) {
 
 /* For a b that runs along k, as a linear layer's weight does. Each lane holds a chain, and that
    may be longer than others, since each new one breaks the streams. */
-static void dot_band(const Band *whole) {
+OUTLINE void dot_band(const Band *whole) {
     const Int deep = 4 * CHAIN * LANES;
     for (Int k = 0; k < whole->k; k += deep) {
         Band p = *whole;
@@ -195,14 +200,28 @@ static void dot_band(const Band *whole) {
     }
 }
 
-OUTLINE void stream_band(const Band *p, int along_k) {
-    if (along_k) return dot_band(p);
-    memset(p->sums, 0, sizeof(float) * p->m * p->sums_row);
+OUTLINE void outer_chain(const Band *p, Int k, Int end, int paired) {
+#if LANES == 16
+    if (paired) return stream_outers(p, p->m, k, end, BFLOAT16, 1);
+#endif
 #define OUTERS(T)                                                                                 \
-    if (p->type == T) p->m == 1 ? stream_outers(p, 1, T, 0) : stream_outers(p, p->m, T, 0);
+    if (p->type == T)                                                                             \
+        p->m == 1 ? stream_outers(p, 1, k, end, T, 0) : stream_outers(p, p->m, k, end, T, 0);
     OUTERS(FLOAT32) OUTERS(BFLOAT16) OUTERS(FLOAT16)
-    outer_edge(p, HELD);
 }
+
+static void outer_band(Band p, int paired) {
+    const Int chain = CHAIN / HELD << paired;
+    p.apart = p.k / (HELD << paired) << paired;
+    memset(p.sums, 0, sizeof(float) * p.m * p.sums_row);
+    for (Int k = 0; k < p.apart; k += chain) {
+        outer_chain(&p, k, MIN(p.apart, k + chain), paired);
+        end_chain(&p, k == 0, k + chain >= p.apart);
+    }
+    outer_edge(&p, HELD << paired);
+}
+
+OUTLINE void stream_band(const Band *p, int along_k) { along_k ? dot_band(p) : outer_band(*p, 0); }
 
 typedef void (*Multiply)(const Band *p, int along_k);
 typedef struct {
@@ -250,11 +269,7 @@ static const char *stream(const Layer *t, Multiply multiply) {
 const char *tq_stream(const Layer *t) { return stream(t, stream_band); }
 
 #if LANES == 16
-static void stream_pairs(const Band *p, int along_k) {
-    memset(p->sums, 0, sizeof(float) * p->m * p->sums_row);
-    stream_outers(p, p->m, BFLOAT16, 1);
-    outer_edge(p, 2 * HELD);
-}
+static void stream_pairs(const Band *p, int along_k) { outer_band(*p, 1); }
 
 /* The same for bfloat16, two rows of b at a time, with AVX512-BF16. b_col is 1, and b_row is not. */
 const char *tq_stream_pairs(const Layer *t) { return stream(t, stream_pairs); }
