@@ -43,7 +43,9 @@ def generating_step(workload: Workload, installed: Path) -> Step:
     """What ``workload.step`` does. The build's instruction sets go in the workload's notes."""
     with tempfile.TemporaryDirectory() as folder:
         program, model = Path(folder, "decode"), Path(folder, "model.gguf")
-        libraries = [f"-L{installed}/lib", f"-Wl,-rpath,{installed}/lib", "-lllama", "-lggml"]
+        # With the older tags, the path holds for the libraries that these two load as well.
+        path = f"-Wl,--disable-new-dtags,-rpath,{installed}/lib"
+        libraries = [f"-L{installed}/lib", path, "-lllama", "-lggml"]
         source = [Path(__file__).with_suffix(".c"), f"-I{installed}/include"]
         compiler = shlex.split(os.environ.get("CC", "cc"))
         subprocess.run([*compiler, "-O2", *source, "-o", program, *libraries], check=True)

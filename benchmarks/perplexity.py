@@ -1,12 +1,16 @@
-"""Perplexity and size of a trained model with rounded weights: python -m benchmarks.perplexity.
+"""Perplexity and memory of a model with rounded weights: python -m benchmarks.perplexity.
 
 The text is Python's language reference, as ``help()`` shows it, so it differs a little between
-releases of Python. Compare the rows of one run.
+releases of Python. Compare the rows of one run. Each file is loaded by a fresh process, and its
+peak is that of loading and of one passage, over what the imports take.
 """
 
 import argparse
+import importlib
 import math
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,6 +19,8 @@ import torch
 import torch.nn.functional as F
 
 import torchquilt as tq
+from benchmarks.load import IMPORTS
+from benchmarks.memory import Peak
 
 
 def passages(tokenizer: Any, count: int, length: int) -> torch.Tensor:
@@ -35,6 +41,17 @@ def perplexity(model: Any, rows: torch.Tensor) -> float:
     return math.exp(torch.stack(losses).mean())
 
 
+def when_loaded(path: Path, rows: torch.Tensor) -> tuple[float, float]:
+    """The saved model's perplexity, and the MiB that it adds to this process."""
+    for module in IMPORTS:
+        importlib.import_module(module)
+    with Peak(rows.device.type) as before:
+        pass
+    with Peak(rows.device.type) as peak:
+        perplexity(model := tq.load(path), rows[:1])
+    return perplexity(model, rows), (peak.megabytes or math.nan) - (before.megabytes or 0)
+
+
 def main() -> None:
     import transformers as hf
 
@@ -52,16 +69,19 @@ def main() -> None:
     rows = passages(tokenizer, args.passages, args.length).to(args.device)
     exact, size = perplexity(model, rows), sum(each.nbytes for each in model.parameters())
     print(f"{args.model}, {len(rows)} passages of {args.length} tokens\n")
-    print("| weights | perplexity | change | MiB saved to a file |\n| --- | --- | --- | --- |")
-    print(f"| {str(model.dtype).removeprefix('torch.')} | {exact:.2f} | | {size / 2**20:.0f} |")
+    print("| weights | perplexity | change | file, MiB | peak when loaded, MiB |")
+    print("| --- | --- | --- | --- | --- |")
+    print(f"| {str(model.dtype).removeprefix('torch.')} | {exact:.2f} | | {size / 2**20:.0f} | |")
     for bits in args.bits:
         quantize = tq.QuantizeWeights(bits=bits, group_size=args.group_size)
         fast = tq.compile(model, [quantize, tq.ShareRepeats(), tq.Inductor()])
         with tempfile.TemporaryDirectory() as folder:
             perplexity(fast, rows[:1])
             fast.save(path := Path(folder, "small.quilt"), derived_only=True)
-            found, size = perplexity(tq.load(path), rows), path.stat().st_size
-        print(f"| {bits} bits | {found:.2f} | {found / exact - 1:+.2%} | {size / 2**20:.0f} |")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                found, peak = process.submit(when_loaded, path, rows).result()
+            memory = f"{path.stat().st_size / 2**20:.0f} | {peak:.0f}"
+        print(f"| {bits} bits | {found:.2f} | {found / exact - 1:+.2%} | {memory} |")
 
 
 if __name__ == "__main__":
