@@ -15,6 +15,7 @@ import torch
 
 import torchquilt as tq
 from torchquilt import _compat
+from torchquilt.regions.source import ModuleCall
 
 ROOT = Path(__file__).parents[1]
 script = runpy.run_path(str(ROOT / "scripts/reference.py"))
@@ -63,6 +64,21 @@ def test_the_reference_has_every_type_that_a_user_is_handed():
     assert {"Stats", "SourceLine", "ModuleCall", "CaptureKey", "PassRecord", "Origin"} <= found
     headings = re.findall(r"^### (?:[\w.]+\.)?(\w+)$", script["reference"](), re.MULTILINE)
     assert sorted(found - set(headings)) == []
+
+
+def test_the_passes_on_weights_need_only_public_names_and_their_own_files():
+    passes = ["freeze", "quantize_weights", "merge_linears", "recompute"]
+    passes += ["toolkit.layers", "toolkit.packing", "toolkit.rounding"]
+    own = [f"torchquilt.transforms.{name}" for name in passes]
+    kernels = ("torchquilt.runners.cpu.packed", "torchquilt.runners.cpu.packed_trials")
+    # ModuleCall is what modules_of gives.
+    public = [*(getattr(tq, name) for name in tq.__all__), ModuleCall]
+    for module in map(importlib.import_module, own):
+        for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("torchquilt"):
+                for value in (getattr(module, each.asname or each.name) for each in node.names):
+                    home = getattr(value, "__name__", None), node.module
+                    assert value in public or not {*own, *kernels}.isdisjoint(home), (module, value)
 
 
 def test_importing_loads_nothing_heavy():

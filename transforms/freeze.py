@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from torchquilt.regions.program import Program
-from torchquilt.runners.cpu import packed
 from torchquilt.transforms.merge_linears import merge_linears
 from torchquilt.transforms.toolkit.derive import derive
 from torchquilt.transforms.toolkit.layers import find_plain, is_fixed
@@ -38,9 +37,7 @@ class Freeze(PatternTransform):
         layers = set(find_plain(program, "conv1d", "conv2d", "conv3d", "linear"))
         matches = sum(_fold(program, norm, layers) for norm in norms)
         matches += merge_linears(program, only_once=True)
-        if packed.has_kernel() and (count := pack_convolutions(program) + pack_linears(program)):
-            packed.library.prepare()
-            matches += count
+        matches += pack_convolutions(program) + pack_linears(program)
         cause = (
             "It changes convolutions, batch norms and linear layers where no gradient is needed. "
             "Call model.eval(), and run it under torch.no_grad()."

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.fx import Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.functional import pad
 
 from torchquilt.errors import QuiltError, QuiltWarning
 from torchquilt.regions.program import Program
-from torchquilt.regions.source import ModuleChoice
 from torchquilt.runners.cpu import packed
 from torchquilt.transforms.toolkit.derive import derive, is_weight
-from torchquilt.transforms.toolkit.find import check_modules, find_nodes
+from torchquilt.transforms.toolkit.find import find_nodes
 from torchquilt.transforms.toolkit.layers import find_plain
 from torchquilt.transforms.toolkit.matching import PatternTransform
 from torchquilt.transforms.toolkit.propagate import value_of
@@ -49,14 +49,21 @@ class QuantizeWeights(PatternTransform):
     """
 
     stage = Stage.REWRITE
-    modules: tuple[ModuleChoice, ...]
+    modules: tuple[str | type[nn.Module], ...]
     bits: int
     group_size: int
 
-    def __init__(self, *modules: ModuleChoice, bits: int = 8, group_size: int = 64) -> None:
+    def __init__(
+        self, *modules: str | type[nn.Module], bits: int = 8, group_size: int = 64
+    ) -> None:
         if len(modules) == 1 and isinstance(first := modules[0], list | tuple):
             modules = tuple(first)
-        check_modules("QuantizeWeights", modules or ["*"])
+        for each in modules:
+            if not (issubclass(each, nn.Module) if isinstance(each, type) else type(each) is str):
+                raise QuiltError(
+                    "QuantizeWeights takes module classes, their names, or paths such as "
+                    f"'layers.*.mlp', and got an instance of {type(each).__name__}."
+                )
         if type(bits) is not int or bits not in (8, 4):
             raise QuiltError(f"QuantizeWeights takes bits=8 or bits=4, not {bits!r}.")
         if type(group_size) is not int or group_size not in _GROUP_SIZES:

@@ -8,6 +8,7 @@ import ctypes
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -128,15 +129,8 @@ def _checked_shape(
     raise QuiltError(f"A packed convolution cannot take {kinds} with the steps {list(steps)}.")
 
 
-def _fake_conv2d(
-    image: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    steps: Sequence[int],
-    relu: bool,
-    winograd: bool,
-) -> Tensor:
+def _fake_conv2d(image: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    *_, steps, _, winograd = others
     return image.new_empty(_shape(image, weight, steps, winograd))
 
 

@@ -13,11 +13,18 @@ from torch.testing import assert_close
 
 import torchquilt as tq
 from tests import models
-from torchquilt.runners.cpu import packed
+from tests.runners.cpu.test_native_kernels import prefer
+from torchquilt.runners.cpu import choice, packed
 
 packs = pytest.mark.skipif(not packed.has_kernel(), reason="this processor has no packed kernel")
 NORMS = "batch_norm", "_native_batch_norm_legit_no_training"
+FASTEST = choice.fastest
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture(autouse=True)
+def _packing_wins(monkeypatch):
+    prefer(monkeypatch, "packed")
 
 
 def count(fast, *ops):
@@ -155,6 +162,28 @@ def test_the_kernel_on_any_shape(has_library, monkeypatch):
         given = x.permute(0, 2, 3, 1), packed.pack(weight, winograd), bias, residual
         got = packed.CONV2D(*given, [*stride, *padding, *dilation], relu, winograd)
         assert_close(got, wanted.relu() if relu else wanted, **CLOSE)
+
+
+@packs
+@torch.no_grad()
+@pytest.mark.parametrize("winner", ["packed", "unpacked"])
+def test_weights_are_packed_only_where_that_is_timed_to_win(winner, monkeypatch, tmp_path):
+    def race(trials):
+        results = [trial() for trial in trials.values()]
+        if "packed" in trials:
+            ours, plain = (each if isinstance(each, list) else [each] for each in results)
+            assert_close(ours, [each.movedim(1, -1) for each in plain])
+        return {name: 1 + (name != winner) for name in trials}, True
+
+    monkeypatch.setattr(choice, "fastest", FASTEST)
+    monkeypatch.setattr(choice, "_chosen", {})
+    monkeypatch.setattr(choice, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(choice, "_race", race)
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Linear(6, 16))
+    fast, x = tq.compile(with_statistics(model), [tq.Freeze()]), torch.randn(2, 3, 8, 8)
+    assert_close(fast(x), model(x), **CLOSE)
+    assert count(fast, packed.CONV2D, packed.LINEAR) == 2 * (winner == "packed")
+    assert count(fast, *NORMS) == 0
 
 
 @pytest.mark.parametrize("window", [(1, 1), (100, 1), (4, 5)])

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from torchquilt.regions.program import Program
 from torchquilt.runners.cpu import packed
+from torchquilt.runners.cpu.packed_trials import packing_pays
 from torchquilt.transforms.toolkit.derive import derive
 from torchquilt.transforms.toolkit.find import find_nodes
 from torchquilt.transforms.toolkit.layers import find_plain, is_fixed
@@ -40,7 +41,8 @@ def pack_linears(program: Program) -> int:
         given = arguments_of(layer)
         weight, rows = given["weight"], value_of(layer).shape[:-1]
         is_thin = all(type(size) is int for size in rows) and rows.numel() < _ROWS
-        if value_of(weight).ndim == 2 and not is_thin and weight not in tied:
+        suits = value_of(weight).ndim == 2 and not is_thin and weight not in tied
+        if suits and packing_pays("linear"):
             weight = derive(program, packed.pack_rows, weight)
             _replace([layer], _add(layer, packed.LINEAR, given["self"], weight, given["bias"]))
             count += 1
@@ -57,6 +59,8 @@ def pack_convolutions(program: Program) -> int:
         given = arguments_of(layer)
         if given["groups"] != 1 or value_of(layer).ndim != 4 or not (steps := _steps(given)):
             continue
+        if not packing_pays("conv2d"):
+            break
         chain = _chain(layer, adds, relus)
         last = chain.nodes[-1]
         # Each is read where the model read it, since it may be written to afterwards.
