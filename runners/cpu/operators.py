@@ -4,6 +4,7 @@ Compiled code calls these whether or not it is being recorded, so a warm-up and 
 same bits.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -18,6 +19,8 @@ from torchquilt.runners.cpu.layouts import FLOATS, TYPES, Layout, layout_of, str
 from torchquilt.runners.cpu.library import Library, library
 
 _BOTH = ("ours", choice.TORCH)
+#: The most pixels of each class of convolutions, and the side of the image that it is timed by.
+_SIDES = {100: 7, 400: 14}
 aten = torch.ops.aten
 _flash = aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -109,8 +112,11 @@ class Operators:
         code = None if transposed or groups != 1 else self._library
         if code and (plan := _plan_convolution(*map(layout_of, (image, weight, bias)), *steps)):
             kernel = code.kernels["convolution"]
-            small = image.numel() // image.shape[1] * weight.numel() < products.SLIGHT
-            if small or _outruns_torch(_convolution_trials, kernel):
+            pixels = math.prod(plan[0][0]) // len(weight)
+            side = next((side for most, side in _SIDES.items() if pixels <= most), 28)
+            window = 1 if weight.shape[2:] == (1, 1) else 3
+            small = pixels * weight.numel() < products.SLIGHT
+            if small or _outruns_torch(_convolution_trials, kernel, side, window):
                 out = empty_strided(*plan[0])
                 kernel(image, weight, bias, out, *plan[1])
                 return out
@@ -149,15 +155,23 @@ def _attention_trials(kernel: Kernel, dtype: torch.dtype, length: int) -> choice
     return dict(zip(_BOTH, (ours, partial(_flash, *given)), strict=True))
 
 
-def _convolution_trials(kernel: Kernel) -> choice.Trials:
+def _convolution_trials(kernel: Kernel, side: int, window: int) -> choice.Trials:
+    """torch packs the weight on each call, so the fewer the pixels, the more that costs it."""
+    channels, padding = (3584 if window == 1 else 1792) // side, (window // 2,)
     image, weight, out = (
         torch.ones(shape, dtype=torch.float32, device="cpu").permute(0, 3, 1, 2)
-        for shape in ((1, 14, 14, 128), (256, 3, 3, 128), (1, 14, 14, 256))
+        for shape in (
+            (1, side, side, channels),
+            (256, window, window, channels),
+            (1, side, side, 256),
+        )
     )
-    plan = _plan_convolution(layout_of(image), layout_of(weight), None, (1,), (1,), (1,))
+    plan = _plan_convolution(layout_of(image), layout_of(weight), None, (1,), padding, (1,))
     assert plan is not None
     ours = partial(kernel, image, weight, None, out, *plan[1])
-    return dict(zip(_BOTH, (ours, partial(torch.conv2d, image, weight, padding=1)), strict=True))
+    return dict(
+        zip(_BOTH, (ours, partial(torch.conv2d, image, weight, padding=padding)), strict=True)
+    )
 
 
 def _attend(
