@@ -24,8 +24,8 @@ class Listener(Protocol):
     def allocated(self, tensor: torch.Tensor) -> None:
         """``tensor`` has new memory."""
 
-    def launching(self, kernel: "Kernel", args: Sequence[Any]) -> None:
-        """``kernel`` is about to run."""
+    def launching(self, kernel: "Kernel", args: Sequence[Any]) -> bool:
+        """``kernel`` is about to run. Returns whether it has to."""
 
 
 #: The recorder that this thread runs under, if any.
@@ -55,8 +55,8 @@ class Kernel:
         self.entry = _ENTRY(address)
 
     def __call__(self, *args: Any) -> None:
-        if (recorder := listener.get()) is not None:
-            recorder.launching(self, args)
+        if (recorder := listener.get()) is not None and not recorder.launching(self, args):
+            return
         words = list(args)
         for i in self.pointers:
             words[i] = 0 if args[i] is None else args[i].data_ptr()

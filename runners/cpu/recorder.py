@@ -17,6 +17,7 @@ from torchquilt.regions.region import AtenCallable, Region
 from torchquilt.runners.cpu.draws import privately
 from torchquilt.runners.cpu.kernel import Kernel, Listener, listener
 from torchquilt.runners.cpu.trace import Buffer, Step, View, flatten, region_starts, replace
+from torchquilt.runners.cpu.unlaunched import Unlaunched
 
 aten = torch.ops.aten
 
@@ -31,7 +32,19 @@ def trace(
     function: Callable[..., Sequence[Any]], args: Sequence[Any]
 ) -> tuple[list[Step], list[Any]]:
     """The steps of ``function(*args)``, and its results with views for tensors."""
-    recorder = Recorder()
+    try:
+        return _trace(function, args, unlaunched := Unlaunched(is_allowed=True))
+    except Exception:
+        if not unlaunched.has_skipped:
+            raise
+    # The made-up values may be what failed.
+    return _trace(function, args, Unlaunched(is_allowed=False))
+
+
+def _trace(
+    function: Callable[..., Sequence[Any]], args: Sequence[Any], unlaunched: Unlaunched
+) -> tuple[list[Step], list[Any]]:
+    recorder = Recorder(unlaunched)
     aliases = replace(args, torch.Tensor, lambda tensor: recorder.view(tensor).tensor())
     try:
         with _heard_by(recorder), recorder:
@@ -50,8 +63,9 @@ class Recorder(cpu.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, unlaunched: Unlaunched) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._unlaunched = unlaunched
         self.steps: list[Step] = []
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self._contents: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
@@ -79,11 +93,14 @@ class Recorder(cpu.TorchDispatchMode):
         storage = tensor.untyped_storage()
         self._buffers[storage] = Buffer(storage.nbytes())
 
-    def launching(self, kernel: Kernel, args: Sequence[Any]) -> None:
+    def launching(self, kernel: Kernel, args: Sequence[Any]) -> bool:
         views = [self.view(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
         written = [view for view, writes in zip(views, kernel.writes, strict=True) if writes]
+        self.steps.append(step := Step(kernel, views, written=written))
+        if self._unlaunched.skips(step):
+            return False
         self._save_contents(written)
-        self.steps.append(Step(kernel, views, written=written))
+        return True
 
     def call(
         self, function: Callable[..., Any], mutated: Sequence[bool] | None, *args: Any
@@ -131,8 +148,14 @@ class Recorder(cpu.TorchDispatchMode):
             function = privately(op, self._generator)
         if function is None or op.namespace not in _KNOWN:
             function = partial(_rewinding, op)
+        if op.namespace not in _KNOWN:
+            self._unlaunched.before_foreign_code()
+        elif self._unlaunched.has_skipped:
+            given = [x for x in flatten([args, list(kwargs.values())]) if torch.is_tensor(x)]
+            self._unlaunched.before_operator(list(map(self.view, given)), given)
         with _heard_by(None):
             result = self._run(step, function, args, kwargs)
+        self._unlaunched.after_operator(step)
         if _has_effect(step):
             self.steps.append(step)
         return result
@@ -151,6 +174,7 @@ class Recorder(cpu.TorchDispatchMode):
         kwargs: Mapping[str, Any],
         written: Sequence[Any],
     ) -> Any:
+        self._unlaunched.before_foreign_code()
         step = Step(function, *replace([args, kwargs], torch.Tensor, self.view))
         step.written = [self.view(t) for t in flatten(written) if isinstance(t, torch.Tensor)]
         with _heard_by(None):
