@@ -168,7 +168,8 @@ class Tracer:
 
     def _trace(self, call: Call) -> Frame:
         names = Names.of_call(self.model, call.locals)
-        blocks = BlockTracer(self.backend.pipeline, names, self.frames.get(call.code, ()))
+        earlier = self.frames.get(call.code, ())
+        blocks = BlockTracer(self.backend.pipeline, self.backend.scope, names, earlier)
         steps = StepTracer(call)
         while True:
             try:

@@ -6,6 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchquilt as tq
+from torchquilt.front import backend
+from torchquilt.front.blocks import early
 from torchquilt.transforms.inductor import batch
 
 
@@ -50,3 +52,19 @@ def test_a_block_that_is_cut_otherwise_does_not_take_the_guessed_code(lowered):
     assert_close(fast(x), model(x))
     assert lowered[0] == "a block"
     assert len(lowered) - 1 == fast.stats.compiled_regions > 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_block_of_inference_is_started_while_dynamo_traces_the_rest(lowered, monkeypatch, fails):
+    before, lower_blocks = [], backend.lower_blocks
+    monkeypatch.setattr(
+        backend, "lower_blocks", lambda traced: before.extend(lowered) or lower_blocks(traced)
+    )
+    if fails:
+        monkeypatch.setattr(early, "differentiate", lambda block: 1 / 0)
+    model, x = nn.Sequential(*(Block() for _ in range(3))), torch.randn(2, 4)
+    fast = tq.compile(model)
+    assert_close(fast(x), model(x))
+    assert before == ["a block"] * (not fails)
+    assert lowered == ["a block"] and fast.stats.compiled_regions == 1

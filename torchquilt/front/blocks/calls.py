@@ -19,6 +19,7 @@ from torchquilt.front.blocks.arguments import (
     is_static_tensor,
     traced_value,
 )
+from torchquilt.front.blocks.early import compile_while_tracing
 from torchquilt.front.blocks.first_calls import share_first_calls
 from torchquilt.front.blocks.op import Modes, Site
 from torchquilt.front.blocks.recorded import RecordedBlock
@@ -32,7 +33,7 @@ from torchquilt.front.tracing.frame import Frame, summary
 from torchquilt.guards.extract import Extraction, Foreign
 from torchquilt.guards.guard import Guard
 from torchquilt.guards.paths import LOCALS, Path, Values
-from torchquilt.regions.scope import Trace, log
+from torchquilt.regions.scope import Scope, Trace, log
 from torchquilt.transforms.share_repeats import ShareRepeats
 from torchquilt.transforms.toolkit.pipeline import Pipeline
 
@@ -42,20 +43,24 @@ MIN_REPEATS = 3
 MAX_VARIANTS = 4
 #: The trace starts over when a call strays from a recorded one: at most this often for a kind.
 MAX_STRAYS = 2
+#: With more equal blocks than this, autograd takes as long as a compiler that starts after Dynamo.
+_SHALLOW = 16
 _ARGUMENTS_DIFFER = "its arguments differ in value, layout or need of a gradient"
 
 
 class BlockTracer:
     """Finds the repeated blocks in one frame's trace, and traces each kind once."""
 
-    def __init__(self, pipeline: Pipeline, names: Names, earlier: Iterable[Frame] = ()) -> None:
+    def __init__(
+        self, pipeline: Pipeline, scope: Scope, names: Names, earlier: Iterable[Frame]
+    ) -> None:
         """``earlier`` are the versions of the same function that have been traced before."""
         guards = (guard for frame in earlier for guard in frame.guards.guards)
         floats = {(path, value) for path, _, value in guards if type(value) is float}
         #: The paths of the floats that they have at several values.
         self._changing = [path for path, n in Counter(path for path, _ in floats).items() if n > 1]
         self._sharing = [each for each in pipeline if isinstance(each, ShareRepeats)]
-        self._names = names
+        self._pipeline, self._scope, self._names = pipeline, scope, names
         self._kinds: dict[int, Any] = {}
         self._counts: Counter[Any] = Counter()
         self._variants: dict[Any, list[tuple[str, TracedBlock]]] = defaultdict(list)
@@ -227,6 +232,8 @@ class BlockTracer:
         site.versions = [
             (fake, version_of(fake)) for fake in map(traced_value, [*inputs, *results])
         ]
+        if len(self._uses[traced]) == 2 and self._counts[kind] <= _SHALLOW:
+            compile_while_tracing(tx.output.graph, traced.block, self._pipeline, self._scope)
         return given.results(traced.returned, results)
 
     def _variant(
