@@ -43,7 +43,7 @@ class Unlaunched:
                     raise NeedsValues
                 if view.buffer.storage is None and view.buffer not in self._zeroed:
                     self._zeroed.add(view.buffer)
-                    tensor.untyped_storage().fill_(0)
+                    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
 
     def after_operator(self, step: Step) -> None:
         """What it made of missing values is wrong too."""
