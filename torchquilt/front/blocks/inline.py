@@ -11,6 +11,7 @@ from torchquilt.front.blocks.gradients import leave_out_unused, overwrites_saved
 from torchquilt.front.blocks.op import Block, Site, holds_tensor, op, site_of
 from torchquilt.front.lowering.custom_backwards import tie_constant_gradients
 from torchquilt.front.lowering.partition import split_joint
+from torchquilt.front.lowering.saved import ban_recomputing_from_callers_tensors
 from torchquilt.regions.effects import memory_of, written_by
 from torchquilt.regions.program import Program, results_of
 from torchquilt.regions.scope import Trace
@@ -68,6 +69,11 @@ def differentiate(block: Block) -> None:
         block.forward, block.backward = forward, backward
         raise _Enough
 
+    def split(joint: GraphModule, given: Any, **options: Any) -> None:
+        every = range(len(block.sizes) + len(block.inputs))
+        ban_recomputing_from_callers_tensors(joint.graph, options["num_fwd_outputs"], every)
+        keep(*split_joint(joint, given, **options))
+
     tie_constant_gradients(block.graph_module)
     mode = autograd.TracingContext.get().fake_mode
     with mode:
@@ -78,7 +84,7 @@ def differentiate(block: Block) -> None:
             block.graph_module,
             [*block.sizes, *inputs],
             fw_compiler=lambda forward, _: keep(forward, None),
-            partition_fn=lambda *args, **options: keep(*split_joint(*args, **options)),
+            partition_fn=split,
             keep_inference_input_mutations=True,
         )
 

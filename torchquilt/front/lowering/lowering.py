@@ -172,9 +172,8 @@ class Lowering:
     def _split(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
         outputs = options["num_fwd_outputs"]
         self._ports = Ports.of(joint.graph, outputs)
-        ban_recomputing_from_callers_tensors(
-            joint.graph, outputs, weights=options.get("static_lifetime_input_indices") or ()
-        )
+        weights = options.get("static_lifetime_input_indices") or ()
+        ban_recomputing_from_callers_tensors(joint.graph, outputs, reusable=weights)
         forward, backward = split_joint(joint, inputs, **options)
         self._saved_outputs = len(results_of(forward.graph)) - outputs
         return forward, backward

@@ -10,27 +10,38 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torchquilt.regions.effects import memory_of, viewed_by, written_by
+from torchquilt.regions.effects import draws, memory_of, viewed_by, written_by
 from torchquilt.regions.program import results_of
 from torchquilt.regions.tidy import PLACE
 from torchquilt.transforms.toolkit.propagate import faking
 
 
 def ban_recomputing_from_callers_tensors(
-    joint: Graph, outputs: int, weights: Collection[int]
+    joint: Graph, outputs: int, reusable: Collection[int]
 ) -> None:
     """Have the backward read an input or an output only where eager's backward reads it too.
 
-    The inputs at the positions ``weights`` are exempt: saving what is made of them costs memory.
+    If that reads an input at one of the positions ``reusable`` at all, it must not change anyway.
+    What is made of it may then be computed again, which saves memory.
     """
-    inputs = [n for i, n in enumerate(joint.find_nodes(op="placeholder")) if i not in weights]
-    visible = [*inputs, *results_of(joint)[:outputs]]
+    inputs = joint.find_nodes(op="placeholder")
+    forward, read = [], set[Node]()
+    for node in filter(_reads_values, joint.nodes):
+        if node.meta.get("partitioner_tag") == "is_forward":
+            forward.append(node)
+        else:
+            read.update(map(memory_of, node.all_input_nodes))
+    changeable = [node for i, node in enumerate(inputs) if i not in reusable or node not in read]
+    visible = [*changeable, *results_of(joint)[:outputs]]
     callers = {memory_of(node) for node in visible if _is_tensor(node)}
-    for node in joint.nodes:
-        is_forward = node.meta.get("partitioner_tag") == "is_forward"
-        reads = not callers.isdisjoint(map(memory_of, node.all_input_nodes))
-        if is_forward and reads and _is_tensor(node) and viewed_by(node) is None:
+    for node in forward:
+        if not draws(node) and not callers.isdisjoint(map(memory_of, node.all_input_nodes)):
             node.meta.setdefault("recompute", torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE)
+
+
+def _reads_values(node: Node) -> bool:
+    makes_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    return node.op == "call_function" and makes_tensors and viewed_by(node) is None
 
 
 def copy_exposed(forward: Graph, saved: int) -> None:
