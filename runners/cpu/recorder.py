@@ -152,7 +152,7 @@ class Recorder(cpu.TorchDispatchMode):
             self._unlaunched.before_foreign_code()
         elif self._unlaunched.has_skipped:
             given = [x for x in flatten([args, list(kwargs.values())]) if torch.is_tensor(x)]
-            self._unlaunched.before_operator(list(map(self.view, given)), given)
+            self._unlaunched.before_operator(op, list(map(self.view, given)), given)
         with _heard_by(None):
             result = self._run(step, function, args, kwargs)
         self._unlaunched.after_operator(step)

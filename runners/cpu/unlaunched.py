@@ -3,9 +3,20 @@
 A recording keeps no value of its own run. Only the sizes and places of the results count.
 """
 
+import functools
+from typing import Any
+
 import torch
 
 from torchquilt.runners.cpu.trace import Buffer, Step, View
+
+_PLAIN_TAGS = {torch.Tag.core, torch.Tag.pointwise}
+#: What else layers are made of, by the start of its name.
+_PLAIN_NAMES = (
+    *("_foreach_", "_native_batch_norm", "_scaled_dot_product_", "_weight_int", "baddbmm"),
+    *("_log_softmax_backward", "_softmax_backward", "native_batch_norm", "nll_loss"),
+    *("copy_", "empty", "fill_", "new_", "ones_like", "rand", "zero"),
+)
 
 
 class NeedsValues(Exception):
@@ -35,11 +46,12 @@ class Unlaunched:
             raise NeedsValues
         self._is_allowed = False
 
-    def before_operator(self, views: list[View], tensors: list[torch.Tensor]) -> None:
-        """One of torch's gets zeros for what is missing. An index is never made up."""
+    def before_operator(self, op: Any, views: list[View], tensors: list[torch.Tensor]) -> None:
+        """A plain one gets zeros for what is missing. An index is never made up."""
         for view, tensor in zip(views, tensors, strict=True):
             if view.buffer in self._wrong:
-                if not (view.dtype.is_floating_point or view.dtype is torch.bool):
+                is_index = not (view.dtype.is_floating_point or view.dtype is torch.bool)
+                if is_index or not _takes_any_values(op):
                     raise NeedsValues
                 if view.buffer.storage is None and view.buffer not in self._zeroed:
                     self._zeroed.add(view.buffer)
@@ -50,3 +62,12 @@ class Unlaunched:
         if any(view.buffer in self._wrong for view in step.views()):
             self._wrong.update(view.buffer for view in (*step.made, *step.written))
             self._zeroed.update(view.buffer for view in step.made)
+
+
+@functools.cache
+def _takes_any_values(op: Any) -> bool:
+    """Samplers and solvers loop until their values settle, and may hang or crash on a NaN."""
+    packet = op.overloadpacket
+    if op.namespace != "aten" or packet.__name__.startswith(_PLAIN_NAMES):
+        return True
+    return any(_PLAIN_TAGS.intersection(getattr(packet, name).tags) for name in packet.overloads())

@@ -70,3 +70,9 @@ def test_nothing_shows_that_a_kernel_was_left_out(seed):
     if not {"draw", "fail on zeros"} & {*names}:  # a recording draws other numbers
         torch.testing.assert_close(SEEN, wanted)
     check_replays(function, x.clone(), state.clone())
+
+
+@pytest.mark.parametrize("op", [torch.poisson, torch.matrix_exp, torch.det])
+def test_an_operator_that_may_loop_on_its_values_gets_the_real_ones(op, launches):
+    record(lambda x: [op(square(x).abs())], torch.randn(4, 4))
+    assert launches
