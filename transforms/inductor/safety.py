@@ -12,6 +12,8 @@ from torchquilt.regions.region import Region
 from torchquilt.regions.symbols import depends_on_data
 
 aten = torch.ops.aten
+#: Their results are contiguous, but a trace gives them the strides of an argument.
+_SAMPLERS = ("normal", "poisson", "_standard_gamma")
 
 
 def why_unsafe(region: Region) -> str | None:
@@ -36,6 +38,8 @@ def why_unsafe(region: Region) -> str | None:
             written.add(memory_of(targets[0]))
         if packet_of(node) in BY_ADDRESS and _reaches_outside(node, inputs):
             return f"{node.name} addresses memory that its input does not cover"
+        if _is_sampler(node) and not _is_contiguous(node.meta["val"]):
+            return f"{node.name} gives other strides than it was traced with"
         if getattr(node.target, "__name__", None) == "with_effects":
             return f"{node.name} has a side effect"
     return None
@@ -47,6 +51,15 @@ def _is_plain(value: Any) -> bool:
     return value.layout is torch.strided and not (
         value.is_conj() or value.is_neg() or value.is_nested or value.device.type == "meta"
     )
+
+
+def _is_sampler(node: Node) -> bool:
+    return getattr(packet_of(node), "__name__", None) in _SAMPLERS
+
+
+def _is_contiguous(value: torch.Tensor) -> bool:
+    """Compared as text, which adds no guard on a dynamic size."""
+    return str(value.stride()) == str(value.new_empty(value.shape).stride())
 
 
 def _reaches_outside(node: Node, inputs: set[Node]) -> bool:

@@ -109,3 +109,15 @@ def test_zeros_without_memory_do_not_reach_a_kernel():
     w = torch.randn(4, requires_grad=True)
     fast = tq.compile(lambda w: (w.tanh().sgn() + w).sum(), [tq.SplitAt("sgn"), tq.Inductor()])
     assert_close(torch.autograd.grad(fast(w), w)[0], torch.ones(4))
+
+
+@pytest.mark.parametrize("sample", [torch.poisson, torch._standard_gamma, torch.normal])
+def test_a_sampler_takes_transposed_parameters(sample):
+    def function(x):
+        return (sample(x, x.abs()) if sample is torch.normal else sample(x.abs())) * 2
+
+    x, results = torch.randn(4, 8).T, []
+    for run in function, tq.compile(function, [tq.Inductor()]):
+        torch.manual_seed(0)
+        results.append(run(x))
+    assert_close(*results)
