@@ -1,6 +1,7 @@
 """Double backward, gradients of returned tensors, and backwards in turn, all as in eager."""
 
 import copy
+import functools
 import gc
 import io
 import itertools
@@ -350,3 +351,29 @@ def test_gradients_that_the_model_switches_on_itself_are_kept(stack, grad, creat
         loss, weights = results[-1].sum(), list(layers.parameters())
         found.append(torch.autograd.grad(loss, weights, create_graph=create_graph))
     assert_close(*found)
+
+
+JACOBIANS = {
+    "vectorized": lambda run, x: torch.autograd.functional.jacobian(run, x, vectorize=True),
+    "hessian": lambda run, x: torch.autograd.functional.hessian(
+        lambda x: run(x).square().sum(), x, vectorize=True
+    ),
+    "vmap": lambda run, x: torch.vmap(
+        functools.partial(torch.autograd.grad, run(x), x, retain_graph=True)
+    )(torch.eye(12).view(12, 3, 4)),
+}
+
+
+@pytest.mark.parametrize("name", JACOBIANS)
+@pytest.mark.parametrize("layer", ["batch norm", "dropout", "graph break"])
+def test_batched_gradients_give_a_jacobian(name, layer):
+    model = nn.Sequential(nn.Linear(4, 4), LAYERS[layer](), nn.Tanh())
+    fast = tq.compile(copy.deepcopy(model), [tq.CUDAGraphRunner()])
+
+    def jacobian(run, seed):
+        torch.manual_seed(seed)
+        return JACOBIANS[name](run, torch.randn(3, 4, requires_grad=True)), torch.rand(2)
+
+    for seed in range(3):
+        assert_close(jacobian(fast, seed), jacobian(model, seed), rtol=1e-4, atol=1e-4)
+    assert fast.stats.replays

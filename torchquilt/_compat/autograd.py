@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from torchquilt._compat import lazy_names
 
 if TYPE_CHECKING:
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from torch._C._functorch import get_interpreter_stack as func_transforms
     from torch._C._functorch import get_unwrapped as func_unwrapped
     from torch._C._functorch import is_functorch_wrapped_tensor as is_func_wrapper
+    from torch._C._functorch import is_legacy_batchedtensor as is_batched
     from torch._dynamo.backends.common import aot_autograd as aot_autograd
     from torch._dynamo.variables.misc import AutogradFunctionVariable as FunctionVariable
     from torch._functorch import config as config
@@ -53,4 +56,14 @@ def linalg_checks_kept() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if effects._get_effect(check) is None:
             undo.callback(effects._register_effectful_op(check, effects.EffectType.ORDERED).destroy)
+        yield
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Leave ``torch.vmap``, and the older one of ``is_grads_batched``. Both change random ops."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    older = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+    with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(older):
         yield

@@ -11,7 +11,7 @@ import torch
 from torchquilt._compat import autograd, engine
 from torchquilt._compat.fields import boxed, is_zero_tensor
 from torchquilt.front.lowering.overlaps import kept_apart
-from torchquilt.front.lowering.rerun import ForwardCall, Recipe, gradients_of
+from torchquilt.front.lowering.rerun import ForwardCall, Recipe, gradients_of, required
 from torchquilt.front.lowering.returned import Outputs, Returned
 from torchquilt.front.lowering.unused import UnusedOutputs
 from torchquilt.front.lowering.zeros import take_over_zeros, with_zeros
@@ -112,6 +112,10 @@ class Backward:
         elif torch.is_grad_enabled() and pending.call:
             _ = ctx.saved_tensors  # Raises as eager does, if they were freed or changed.
             gradients = self._in_eager(ctx, given, positions, "a backward with create_graph=True")
+        elif any(map(_is_batched, _unboxed(given))):
+            _ = ctx.saved_tensors
+            required(pending.call, why := "a backward of batched gradients").forget_run()
+            gradients = self._in_eager(ctx, given, positions, why)
         else:
             given = with_zeros(given, ctx.quilt_blanks)
             gradients, dropped = compiled(ctx, *map(_in_memory, given)), choice.dropped
@@ -125,7 +129,7 @@ class Backward:
         return tuple(gradients)
 
     def _in_eager(self, ctx: Any, given: Sequence[Any], used: set[int], why: str) -> list[Any]:
-        given = given[0] if isinstance(given[0], list) else given
+        given = _unboxed(given)
         inputs, results = ctx.quilt_pending.call.run_again(why, used)
         outputs = [_output(self.outputs[i], results, len(inputs)) for i in used]
         found = gradients_of(outputs, [given[i] for i in used], inputs)
@@ -152,6 +156,16 @@ def _recording(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     with torch.enable_grad():
         return function(*args)
+
+
+def _unboxed(given: Sequence[Any]) -> Sequence[Any]:
+    return given[0] if isinstance(given[0], list) else given
+
+
+def _is_batched(gradient: Any) -> bool:
+    """By ``is_grads_batched=True``, or by a ``vmap`` over ``autograd.grad``."""
+    is_tensor = isinstance(gradient, torch.Tensor)
+    return is_tensor and (autograd.is_batched(gradient) or autograd.is_func_wrapper(gradient))
 
 
 def _output(described: Any, results: Sequence[Any], inputs: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from torchquilt._compat import engine
+from torchquilt._compat import autograd, engine
 from torchquilt.errors import QuiltError
 from torchquilt.front.lowering.unused import whole
 from torchquilt.regions.effects import draws, is_ordered, is_random, packet_of
@@ -94,6 +94,10 @@ class ForwardCall:
         self._inputs, self._witnesses, self._again = [], {}, None
         self.recipe.is_needed = bool(self.recipe.is_needed)
 
+    def forget_run(self) -> None:
+        """A double backward may have freed the graph of the last eager run."""
+        self._again = None
+
     def run_again(self, why: str, used: Collection[int] = ()) -> tuple[list[Any], Sequence[Any]]:
         """The inputs and the results of an eager run. Only the ``used`` outputs need be right."""
         recipe = self.recipe
@@ -101,7 +105,7 @@ class ForwardCall:
         recipe.traced.scope.fall_back(recipe.traced.name, f"it runs again in eager, for {why}")
         if self._again is None:
             kept = self._kept_inputs(why, used)
-            with torch.enable_grad(), self._as_it_was():
+            with autograd.outside_vmap(), torch.enable_grad(), self._as_it_was():
                 # Autograd stops at these, and so runs none of the caller's graph or hooks.
                 inputs = [aten.alias(x) if getattr(x, "requires_grad", False) else x for x in kept]
                 given = [x.clone() if i in recipe.mutated else x for i, x in enumerate(inputs)]
