@@ -15,7 +15,7 @@ _PLAIN_TAGS = {torch.Tag.core, torch.Tag.pointwise}
 _PLAIN_NAMES = (
     *("_foreach_", "_native_batch_norm", "_scaled_dot_product_", "_weight_int", "baddbmm"),
     *("_log_softmax_backward", "_softmax_backward", "native_batch_norm", "nll_loss"),
-    *("copy_", "empty", "fill_", "new_", "ones_like", "rand", "zero"),
+    *("_unsafe_view", "copy_", "empty", "fill_", "new_", "ones_like", "rand", "zero"),
 )
 
 
