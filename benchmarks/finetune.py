@@ -139,11 +139,12 @@ def main() -> None:
     data, rows = {}, []
     for name, each in times.items():
         seconds = each.median / len(given.lengths)
-        gap = float((losses[name] - losses.get("eager", float("nan"))).abs().max())
+        gap = float((losses[name] - losses["eager"]).abs().max()) if "eager" in losses else None
         data[name] = {"seconds": seconds, "megabytes": peaks[name], "loss_gap": gap}
         faster, share = timing.speedup(each, times[base]), peaks[name] / peaks[base]
         memory = f"{peaks[name]:.0f} ({share:.2f}×)"
-        rows.append([name, f"{seconds * 1e3:.0f}", str(faster), memory, f"{gap:.1g}"])
+        off = "" if gap is None else f"{gap:.1g}"
+        rows.append([name, f"{seconds * 1e3:.0f}", str(faster), memory, off])
     header = ["", "step, ms", f"faster than {base} by", "peak, MB", "loss off eager's by"]
     note = "torch.compile draws dropout masks of its own."
     text = f"{report.machine(given.device)}\n\n{report.markdown(header, rows)}\n\n{note}"
